@@ -1,0 +1,90 @@
+//! Addresses and credentials.
+
+use std::time::Duration;
+
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use reqwest::{Certificate, Identity, Url};
+
+use super::{Cause, Client, Error};
+
+/// Sets up a [`Client`].
+#[must_use]
+pub struct Builder {
+    address: String,
+    token: Option<String>,
+    ca: Option<Vec<u8>>,
+    identity: Option<Vec<u8>>,
+    timeout: Duration,
+}
+
+impl Builder {
+    pub(super) fn new(address: String) -> Self {
+        Self { address, token: None, ca: None, identity: None, timeout: Duration::from_secs(90) }
+    }
+
+    /// Sends this bearer token.
+    pub fn token(mut self, token: impl Into<String>) -> Self {
+        self.token = Some(token.into());
+        self
+    }
+
+    /// Trusts these PEM certificates, in place of the system's.
+    pub fn ca(mut self, pem: Vec<u8>) -> Self {
+        self.ca = Some(pem);
+        self
+    }
+
+    /// Presents this PEM certificate, with its PEM key.
+    pub fn identity(mut self, cert: &[u8], key: &[u8]) -> Self {
+        self.identity = Some([cert, b"\n", key].concat());
+        self
+    }
+
+    /// Gives up on a silent agent after this long; 90 seconds by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    pub fn build(self) -> Result<Client, Error> {
+        let (http, base) = self.http().map_err(|source| Error::Setup { address: self.address.clone(), source })?;
+        Ok(Client { http, base, address: self.address })
+    }
+
+    /// The HTTP client, and the URL that the address stands for.
+    pub(crate) fn http(&self) -> Result<(reqwest::blocking::Client, Url), Cause> {
+        let mut http = reqwest::blocking::Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .timeout(self.timeout)
+            // Shorter than the agent's patience, so that no request meets a closing connection.
+            .pool_idle_timeout(Duration::from_secs(5));
+        let base = if self.address.contains("://") {
+            Url::parse(&self.address)?
+        } else {
+            http = http.unix_socket(self.address.as_str());
+            Url::parse("http://localhost")?
+        };
+        http = match (base.scheme(), &self.ca) {
+            // Reading the system's certificates takes longer than a whole grant.
+            ("http", _) => http.tls_certs_only([]),
+            ("https", None) => http,
+            ("https", Some(pem)) => match Certificate::from_pem_bundle(pem)? {
+                roots if roots.is_empty() => return Err("the CA file has no PEM certificate".into()),
+                roots => http.tls_certs_only(roots),
+            },
+            _ => return Err("a URL must start with http:// or https://".into()),
+        };
+        if let Some(pem) = &self.identity {
+            http = http.identity(Identity::from_pem(pem)?);
+        }
+        if let Some(token) = &self.token {
+            let token = token.trim_start_matches('\u{feff}').trim();
+            let mut value =
+                HeaderValue::from_str(&format!("Bearer {token}")).map_err(|_| "a token must be one line")?;
+            value.set_sensitive(true);
+            http = http.default_headers(HeaderMap::from_iter([(AUTHORIZATION, value)]));
+        }
+        Ok((http.build()?, base))
+    }
+}

@@ -1,0 +1,177 @@
+//! The keys of the settings file, and their defaults.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::num::{NonZeroU32, NonZeroU64};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::values::{self, CgroupName, ClientRole, DeclaredGpu, HttpUrl, TokenDigest, VersionChoice};
+use crate::model::DeviceNumber;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Config {
+    pub state_dir: Option<PathBuf>,
+    pub retention_seconds: u32,
+    pub node: Node,
+    pub api: Api,
+    pub gpus: Gpus,
+    pub cgroups: Cgroups,
+    pub users: Users,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            state_dir: None,
+            retention_seconds: 7 * 24 * 3600,
+            node: Node::default(),
+            api: Api::default(),
+            gpus: Gpus::default(),
+            cgroups: Cgroups::default(),
+            users: Users::default(),
+        }
+    }
+}
+
+impl Config {
+    pub(crate) fn state_dir(&self) -> PathBuf {
+        self.state_dir.clone().unwrap_or_else(|| "/var/lib/gpufence".into())
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Node {
+    pub name: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    #[serde(deserialize_with = "values::cpus")]
+    pub cpus: Option<f64>,
+    pub memory_mib: Option<NonZeroU32>,
+    pub advertise_url: Option<HttpUrl>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Api {
+    pub socket: Option<PathBuf>,
+    pub listen: Option<SocketAddr>,
+    pub tls: Option<Tls>,
+    pub allow_plaintext: bool,
+    pub anonymous_read: bool,
+    pub clients: Vec<ApiClient>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tls {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+    pub client_ca: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ApiClient {
+    pub name: String,
+    pub role: ClientRole,
+    pub token_sha256: Option<TokenDigest>,
+    pub cert_name: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Gpus {
+    pub enabled: bool,
+    pub host_root: PathBuf,
+    pub nvml_library: Option<PathBuf>,
+    pub topology_file: Option<PathBuf>,
+    pub devices: Option<Vec<DeclaredGpu>>,
+    pub declared_memory_mib: Option<NonZeroU32>,
+    pub shared_devices: Vec<DeviceNumber>,
+    pub exclude: Vec<String>,
+    pub limit: Option<usize>,
+    pub ignore_holders: Vec<String>,
+    /// Set by `serve --simulate`.
+    #[serde(skip)]
+    pub simulate: Option<u32>,
+}
+
+impl Default for Gpus {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            host_root: "/".into(),
+            nvml_library: None,
+            topology_file: None,
+            devices: None,
+            declared_memory_mib: None,
+            shared_devices: Vec::new(),
+            exclude: Vec::new(),
+            limit: None,
+            ignore_holders: vec!["nvidia-persistenced".into(), "Xorg".into()],
+            simulate: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Cgroups {
+    pub mtab: Option<PathBuf>,
+    pub version: VersionChoice,
+    pub hierarchy: Option<CgroupName>,
+    pub release_timeout_ms: u32,
+    pub reconcile_interval_ms: NonZeroU32,
+    #[serde(deserialize_with = "values::percent")]
+    pub cpu_percent: u32,
+    pub strict_cpu: bool,
+    pub guard: Vec<CgroupName>,
+}
+
+impl Default for Cgroups {
+    fn default() -> Self {
+        Self {
+            mtab: None,
+            version: VersionChoice::Auto,
+            hierarchy: None,
+            release_timeout_ms: 1000,
+            reconcile_interval_ms: const { NonZeroU32::new(2000).unwrap() },
+            cpu_percent: 100,
+            strict_cpu: false,
+            guard: Vec::new(),
+        }
+    }
+}
+
+impl Cgroups {
+    pub(crate) fn hierarchy(&self) -> CgroupName {
+        self.hierarchy.clone().unwrap_or_else(|| "gpufence".parse().expect("a valid name"))
+    }
+
+    pub(crate) fn release_timeout(&self) -> Duration {
+        Duration::from_millis(self.release_timeout_ms.into())
+    }
+
+    pub(crate) fn reconcile_interval(&self) -> Duration {
+        Duration::from_millis(self.reconcile_interval_ms.get().into())
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Users {
+    pub group: String,
+    pub max_gpus: Option<usize>,
+    pub max_seconds: Option<NonZeroU64>,
+    pub min_uid: u32,
+}
+
+impl Default for Users {
+    fn default() -> Self {
+        Self { group: "gpufence".into(), max_gpus: None, max_seconds: None, min_uid: 1000 }
+    }
+}

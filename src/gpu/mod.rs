@@ -1,0 +1,1 @@
+//! What hardware is there, how it is doing and who uses it.

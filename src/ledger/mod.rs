@@ -1,0 +1,3 @@
+//! Every decision, as pure functions.
+
+mod placement;

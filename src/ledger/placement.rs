@@ -1,0 +1,1 @@
+//! Which of the free GPUs a request gets.

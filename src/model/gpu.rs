@@ -1,0 +1,118 @@
+//! What hardware a host has.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{DeviceClasses, DeviceNumber, GpuId, PciAddress};
+
+/// Who made a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+    Intel,
+    #[serde(other)]
+    Other,
+}
+
+/// One thing that can be granted: a whole GPU, a MIG slice or an AMD partition. Stored.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Gpu {
+    pub id: GpuId,
+    /// The driver has not told the UUID yet, so `id` stands in for it.
+    pub provisional: bool,
+    pub vendor: Vendor,
+    pub model: Option<String>,
+    /// The package of a slice or partition.
+    pub parent: Option<GpuId>,
+    pub pci_address: Option<PciAddress>,
+    pub numa_node: Option<u32>,
+    pub memory_mib: Option<u64>,
+    /// The main node first. Only slices of one package have a node in common.
+    pub devices: Vec<DeviceNumber>,
+}
+
+impl Gpu {
+    /// A GPU of which nothing else is known.
+    pub(crate) fn new(id: GpuId, vendor: Vendor, devices: Vec<DeviceNumber>) -> Self {
+        Self {
+            id,
+            provisional: false,
+            vendor,
+            model: None,
+            parent: None,
+            pci_address: None,
+            numa_node: None,
+            memory_mib: None,
+            devices,
+        }
+    }
+}
+
+/// How well each pair of GPUs is linked: higher is better, and 0 is unknown.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Links(BTreeMap<GpuId, BTreeMap<GpuId, u32>>);
+
+impl Links {
+    pub(crate) fn set(&mut self, a: &GpuId, b: &GpuId, score: u32) {
+        self.0.entry(a.clone()).or_default().insert(b.clone(), score);
+        self.0.entry(b.clone()).or_default().insert(a.clone(), score);
+    }
+
+    pub(crate) fn score(&self, a: &GpuId, b: &GpuId) -> u32 {
+        self.0.get(a).and_then(|row| row.get(b)).copied().unwrap_or(0)
+    }
+}
+
+/// What one round of discovery found.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Inventory {
+    /// In PCI order; declared GPUs in the order given.
+    pub gpus: Vec<Gpu>,
+    pub shared_devices: BTreeSet<DeviceNumber>,
+    pub classes: DeviceClasses,
+    pub links: Links,
+    /// Of NVIDIA's driver.
+    pub driver_version: Option<String>,
+    pub warnings: Vec<Warning>,
+}
+
+/// Something that an operator should know about the node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Warning {
+    pub code: String,
+    pub detail: String,
+}
+
+impl Warning {
+    pub(crate) fn new(code: &str, detail: impl Into<String>) -> Self {
+        Self { code: code.to_owned(), detail: detail.into() }
+    }
+}
+
+/// One reason why a GPU is not on offer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Withheld {
+    pub reason: WithheldReason,
+    pub detail: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum WithheldReason {
+    Excluded,
+    Cordoned,
+    Unhealthy,
+    Busy,
+    Missing,
+    /// A reason from a later release.
+    #[serde(other)]
+    Other,
+}

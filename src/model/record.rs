@@ -1,0 +1,179 @@
+//! All that is known of one allocation.
+//!
+//! ```text
+//!   Queued ──► Preparing ──► Active ──► Releasing ──► Released
+//!     │            └──► (undone)                         ▲
+//!     └──────────────────────────────────────────────────┘
+//! ```
+//!
+//! The store and the cgroup's label both hold a [`Record`], so these types are a stored format: a
+//! new field needs a default, and any other change needs a migration.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{AllocationId, Cgroup, DeviceNumber, GpuId, Owner, Request, Vendor};
+
+/// One moment on two clocks. Deadlines use `uptime`, which nobody can set.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Now {
+    pub wall: Timestamp,
+    pub uptime: Duration,
+}
+
+impl Now {
+    pub(crate) fn plus(self, span: Duration) -> Self {
+        Self { wall: self.wall.checked_add(span).unwrap_or(Timestamp::MAX), uptime: self.uptime.saturating_add(span) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Phase {
+    Queued,
+    /// Its GPUs are taken, and its cgroup is being made. No caller has been told.
+    Preparing,
+    Active,
+    Releasing,
+    Released,
+}
+
+/// How an allocation came to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Origin {
+    Request,
+    /// A cgroup that the agent did not make.
+    Adopted,
+}
+
+/// Why an allocation ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ReleaseReason {
+    Requested,
+    Exited,
+    LeaseExpired,
+    TimeLimit,
+    OverShare,
+    CgroupGone,
+    Reboot,
+    /// Its turn came, but its fence could not be made or its processes could not join.
+    EnforcementFailed,
+    /// A reason from a later release.
+    #[serde(other)]
+    Other,
+}
+
+/// One GPU of an allocation. `index` and `devices` follow the card, and hold for one boot.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Grant {
+    pub id: GpuId,
+    pub index: u32,
+    pub vendor: Vendor,
+    pub devices: Vec<DeviceNumber>,
+    /// How much of the GPU, for usage: 1, or a share's part of its memory.
+    pub fraction: f64,
+}
+
+/// One process, told from a later one with the same pid by its start time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Pinned {
+    pub pid: u32,
+    pub started: u64,
+}
+
+/// A process that is to join, and the cgroups to put it back into if the grant fails.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Member {
+    pub process: Pinned,
+    pub homes: Vec<PathBuf>,
+}
+
+/// An order to end an allocation's processes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Kill {
+    /// The uptime of SIGKILL. Until then they have had SIGTERM.
+    pub at: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub id: AllocationId,
+    /// Counts its changes, so that the newer of store and label can be told.
+    pub edition: u64,
+    /// Its place in the order of arrival.
+    pub serial: u64,
+    pub boot_id: String,
+    pub phase: Phase,
+    pub origin: Origin,
+    pub owner: Option<Owner>,
+    /// The limits of `[users]` apply.
+    pub limited: bool,
+    pub request: Request,
+    /// `request.gpu_ids`, as they resolved on arrival.
+    pub wanted: Option<Vec<GpuId>>,
+    /// `request.pids`, until they are inside.
+    pub members: Vec<Member>,
+    /// A caller has been told that it is queued.
+    pub waited: bool,
+    pub gpus: Vec<Grant>,
+    pub cgroup: Option<Cgroup>,
+    pub had_processes: bool,
+    /// The request's, or the one that `[users]` imposes.
+    pub time_limit: Option<Duration>,
+    pub lease_ends: Option<Now>,
+    pub kill: Option<Kill>,
+    pub created_at: Timestamp,
+    pub granted_at: Option<Now>,
+    pub released_at: Option<Timestamp>,
+    pub release_reason: Option<ReleaseReason>,
+}
+
+impl Record {
+    pub(crate) fn new(id: AllocationId, request: Request, boot_id: &str, now: Now) -> Self {
+        Self {
+            id,
+            edition: 0,
+            serial: 0,
+            boot_id: boot_id.to_owned(),
+            phase: Phase::Queued,
+            origin: Origin::Request,
+            owner: None,
+            limited: false,
+            request,
+            wanted: None,
+            members: Vec::new(),
+            waited: false,
+            gpus: Vec::new(),
+            cgroup: None,
+            had_processes: false,
+            time_limit: None,
+            lease_ends: None,
+            kill: None,
+            created_at: now.wall,
+            granted_at: None,
+            released_at: None,
+            release_reason: None,
+        }
+    }
+
+    /// Its GPUs are taken.
+    pub(crate) fn holds(&self) -> bool {
+        matches!(self.phase, Phase::Preparing | Phase::Active | Phase::Releasing)
+    }
+
+    /// When, and why, it will be ended if nothing changes.
+    pub(crate) fn expiry(&self) -> Option<(Now, ReleaseReason)> {
+        let limit = self.granted_at.zip(self.time_limit).map(|(at, limit)| (at.plus(limit), ReleaseReason::TimeLimit));
+        let lease = self.lease_ends.map(|at| (at, ReleaseReason::LeaseExpired));
+        let pending = self.phase != Phase::Released && self.kill.is_none();
+        limit.into_iter().chain(lease).filter(|_| pending).min_by_key(|(at, _)| at.uptime)
+    }
+}

@@ -1,0 +1,161 @@
+//! Allocations, and the requests about them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::{AllocationId, CgroupVersion, DeviceNumber, GpuId, Origin, ReleaseReason, Request};
+
+/// How far an allocation has come. It only ever moves forward.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum State {
+    Queued,
+    Active,
+    Releasing,
+    Released,
+}
+
+/// A named grant of zero or more GPUs, with a cgroup of its own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Allocation {
+    pub id: AllocationId,
+    pub state: State,
+    /// `client:NAME` or `user:NAME`; null when adopted.
+    pub owner: Option<String>,
+    pub origin: Origin,
+    pub request: Request,
+    /// Counts from 1.
+    pub queue_position: Option<usize>,
+    pub gpus: Vec<GrantedGpu>,
+    /// Every known GPU node that is not among those of `gpus`.
+    #[schema(value_type = Vec<String>, example = json!(["195:0"]))]
+    pub denied_devices: Vec<DeviceNumber>,
+    /// What a process inside should have in its environment.
+    pub env: BTreeMap<String, String>,
+    /// Null until it is granted.
+    pub cgroup: Option<Cgroup>,
+    pub enforced: Enforced,
+    #[schema(value_type = String, format = DateTime)]
+    pub created_at: Timestamp,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub granted_at: Option<Timestamp>,
+    /// The earlier of the lease's end and the time limit.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub expires_at: Option<Timestamp>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub released_at: Option<Timestamp>,
+    pub release_reason: Option<ReleaseReason>,
+    /// Of a launched command; 128 + the signal if it was killed.
+    pub exit_code: Option<i32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct GrantedGpu {
+    pub id: GpuId,
+    pub index: u32,
+    #[schema(value_type = Vec<String>, example = json!(["195:0"]))]
+    pub devices: Vec<DeviceNumber>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Cgroup {
+    pub version: CgroupVersion,
+    #[schema(value_type = String)]
+    pub path: PathBuf,
+    /// To join, write a pid into each of these.
+    #[schema(value_type = Vec<String>)]
+    pub procs_files: Vec<PathBuf>,
+    /// Other managers' cgroups that carry the same fence.
+    pub attached: Vec<String>,
+}
+
+/// What the kernel enforces for an allocation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Enforced {
+    pub devices: bool,
+    pub cpu: bool,
+    pub memory: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Allocations {
+    /// In order of arrival.
+    pub allocations: Vec<Allocation>,
+    pub revision: u64,
+}
+
+/// Narrows a list of allocations.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[non_exhaustive]
+pub struct AllocationFilter {
+    /// Without it, those not yet released.
+    pub state: Option<State>,
+    /// `client:NAME` or `user:NAME`.
+    pub owner: Option<String>,
+    /// `key=value`.
+    pub label: Option<String>,
+}
+
+/// How to release an allocation.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[non_exhaustive]
+pub struct Release {
+    /// End its processes first.
+    #[serde(default)]
+    pub kill: bool,
+    /// With `kill`: the time between SIGTERM and SIGKILL. With 0 there is no SIGTERM.
+    #[serde(default)]
+    pub grace_seconds: u32,
+}
+
+/// Joins a process to an allocation.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Join {
+    pub pid: u32,
+}
+
+/// Attaches an existing cgroup to an allocation.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Attach {
+    /// From the mount, as `/proc/PID/cgroup` shows it.
+    #[schema(example = "/system.slice/x.scope")]
+    pub path: String,
+}
+
+/// What a probe found inside an allocation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Verification {
+    pub ok: bool,
+    pub devices: Vec<DeviceCheck>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct DeviceCheck {
+    #[schema(value_type = String, example = "195:0")]
+    pub device: DeviceNumber,
+    pub expected: Access,
+    pub actual: Access,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    Allow,
+    Deny,
+}

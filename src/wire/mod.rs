@@ -1,0 +1,36 @@
+//! The JSON of the HTTP API. Answers may gain fields and enum values in later releases.
+
+mod allocation;
+mod node;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub use crate::model::{
+    AllocationId, CgroupVersion, Code, DeviceNumber, GpuId, InvalidName, Origin, ReleaseReason, Request, Vendor,
+    Warning, Withheld, WithheldReason,
+};
+pub use allocation::{
+    Access, Allocation, AllocationFilter, Allocations, Attach, Cgroup, DeviceCheck, Enforced, GrantedGpu, Join,
+    Release, State, Verification,
+};
+pub use node::{Cordon, Gpu, GpuProcess, Gpus, MaxAllocation, Node, Resources};
+
+/// The body of every failure (RFC 9457).
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema, thiserror::Error)]
+#[error("{detail}")]
+#[non_exhaustive]
+pub struct Problem {
+    /// Always `about:blank`: `code` tells problems apart.
+    pub r#type: String,
+    pub title: String,
+    pub status: u16,
+    /// Names the cause.
+    pub detail: String,
+    pub code: Code,
+}
+
+/// The word that stands for an enum value in JSON.
+pub fn word(value: impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(str::to_owned)).unwrap_or_default()
+}
