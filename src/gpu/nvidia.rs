@@ -1,0 +1,46 @@
+//! NVIDIA GPUs, from the files of the kernel driver.
+
+use super::host::{self, Host, Nodes};
+use crate::model::{DeviceNumber, Gpu, GpuId, NVIDIA_MAJOR, PciAddress, Vendor, Warning};
+
+/// Minors 254 and 255 are `nvidia-modeset` and `nvidiactl`.
+const GPU_MINORS: u32 = 254;
+
+pub(super) fn cards(host: &Host, warnings: &mut Vec<Warning>) -> Vec<Gpu> {
+    let mut cards = Vec::new();
+    for (name, folder) in host::entries(host.path("proc/driver/nvidia/gpus")) {
+        match card(host, &name, &host::text(folder.join("information")).unwrap_or_default()) {
+            Ok(card) => cards.push(card),
+            Err(cause) => warnings.push(super::skipped(format_args!("the NVIDIA GPU at {name}"), cause)),
+        }
+    }
+    cards
+}
+
+fn card(host: &Host, name: &str, information: &str) -> Result<Gpu, &'static str> {
+    let field = |key| host::field(information, key, ':');
+    if ["GPU Excluded", "Blacklisted"].into_iter().filter_map(field).any(|value| value.eq_ignore_ascii_case("yes")) {
+        return Err("the driver excludes it");
+    }
+    let minor = field("Device Minor").and_then(|minor| minor.parse().ok()).filter(|minor| *minor < GPU_MINORS);
+    let minor = minor.ok_or("its information file gives no device minor")?;
+    let address: PciAddress =
+        field("Bus Location").unwrap_or(name).parse().map_err(|_| "its information file gives no PCI address")?;
+    let uuid = field("GPU UUID").filter(|uuid| !uuid.is_empty() && !uuid.contains('?'));
+    let id = uuid.map_or_else(|| super::id_at(address), GpuId::new);
+    let main = DeviceNumber::new(NVIDIA_MAJOR, minor);
+    Ok(Gpu {
+        provisional: uuid.is_none(),
+        model: field("Model").filter(|model| !model.is_empty() && *model != "Unknown").map(str::to_owned),
+        pci_address: Some(address),
+        numa_node: host.numa_node(address),
+        ..Gpu::new(id, Vendor::Nvidia, std::iter::once(main).chain(Nodes::of(&host.pci(address)).all()).collect())
+    })
+}
+
+/// From "NVRM version: NVIDIA UNIX x86_64 Kernel Module  535.129.03  Thu Oct 19 …".
+pub(super) fn driver_version(host: &Host) -> Option<String> {
+    let text = host::text(host.path("proc/driver/nvidia/version"))?;
+    let is_version = |word: &&str| word.contains('.') && word.chars().all(|c| c == '.' || c.is_ascii_digit());
+    host::field(&text, "NVRM version", ':')?.split_whitespace().find(is_version).map(str::to_owned)
+}
