@@ -6,20 +6,20 @@ use crate::model::{DeviceNumber, Gpu, GpuId, Links, NVIDIA_MAJOR, SIMULATED_MAJO
 
 const SIMULATED_MEMORY_MIB: u64 = 16_384;
 
-/// A declared GPU, described as far as discovery knows its nodes.
-pub(super) fn declared(DeclaredGpu(nodes): &DeclaredGpu, memory_mib: Option<u64>, discovered: &[Gpu]) -> Gpu {
+/// A declared GPU, described as far as discovery knows it.
+pub(super) fn declared(DeclaredGpu(nodes): &DeclaredGpu, memory_mib: Option<u64>, twin: Option<&Gpu>) -> Gpu {
     let mut names = nodes.clone();
     names.sort();
     let names: Vec<_> = names.iter().map(|node| format!("{}-{}", node.major, node.minor)).collect();
     let id = GpuId::new(format!("declared-{}", names.join("_")));
     let vendor = if nodes.iter().any(|node| node.major == NVIDIA_MAJOR) { Vendor::Nvidia } else { Vendor::Other };
-    let known = twin(nodes, discovered).cloned().unwrap_or_else(|| Gpu::new(id.clone(), vendor, Vec::new()));
+    let known = twin.cloned().unwrap_or_else(|| Gpu::new(id.clone(), vendor, Vec::new()));
     Gpu { id, provisional: false, devices: nodes.clone(), memory_mib: memory_mib.or(known.memory_mib), ..known }
 }
 
-/// The one discovered GPU that has all of these nodes.
-pub(super) fn twin<'a>(nodes: &[DeviceNumber], discovered: &'a [Gpu]) -> Option<&'a Gpu> {
-    let mut fitting = discovered.iter().filter(|gpu| nodes.iter().all(|node| gpu.devices.contains(node)));
+/// The position of the one discovered GPU that has all of these nodes.
+pub(super) fn twin(nodes: &[DeviceNumber], discovered: &[Gpu]) -> Option<usize> {
+    let mut fitting = (0..discovered.len()).filter(|n| nodes.iter().all(|node| discovered[*n].devices.contains(node)));
     fitting.next().filter(|_| fitting.next().is_none())
 }
 

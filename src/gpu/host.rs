@@ -67,7 +67,7 @@ pub(super) fn numbered(folder: impl AsRef<Path>, prefix: &str) -> Vec<(u32, Path
 }
 
 /// The DRM and accel nodes of one device in sysfs.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq)]
 pub(super) struct Nodes {
     /// Render and accel nodes. A display-only adapter has none.
     pub compute: Vec<DeviceNumber>,

@@ -1,72 +1,145 @@
 //! What hardware is there, how it is doing and who uses it. One file per source.
+//!
+//! ```text
+//!   nvidia, amd, drm ──► found ──┬──► inventory ◄── declared, topology_file
+//!                                └──► nvml ──┘
+//!   nvml, amd, sensors, holders ──► readings
+//! ```
+//!
+//! A wedged driver blocks readers of its files as well as callers of its library, so both run on a
+//! [`Runner`], and the last answer stands in for one that does not come.
 
+mod amd;
 mod declared;
+mod drm;
+mod found;
+mod holders;
 mod host;
+mod inventory;
+mod links;
 mod majors;
+mod mig;
 mod nvidia;
+mod nvml;
+mod readings;
+mod runner;
 mod score;
+mod sensors;
+#[cfg(test)]
+mod tests;
+mod topology_file;
+mod uvm;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::config;
-use crate::model::{DeviceNumber, Gpu, GpuId, Inventory, PciAddress, Readings, SIMULATED_MAJOR, Warning};
+use crate::model::{DeviceNumber, GpuId, GpuProcess, Inventory, PciAddress, Reading, Warning};
+use found::{Finder, Found};
+use holders::Holders;
 use host::Host;
-use majors::Majors;
+use inventory::{Assembly, Evidence};
+use majors::{Majors, NVIDIA_UVM};
+use nvml::Nvml;
+use runner::{Runner, lock};
+
+const FILES_LIMIT: Duration = Duration::from_secs(3);
 
 pub(crate) struct Hardware {
     settings: config::Gpus,
     host: Host,
+    topology: Option<Vec<Vec<u32>>>,
+    files: Runner<Finder>,
+    nvml: Nvml,
+    holders: Holders,
+    hold: AtomicBool,
+    uvm: Mutex<uvm::Loader>,
+    latest: Mutex<Option<Arc<Assembly>>>,
+    /// The uncorrectable errors already reported, by device in sysfs.
+    memory_errors: Mutex<BTreeMap<PathBuf, u64>>,
+}
+
+/// A reading as its source gives it, where "nobody computes" differs from "cannot say".
+#[derive(Clone, Default)]
+struct Sample {
+    reading: Reading,
+    processes: Option<Vec<GpuProcess>>,
 }
 
 impl Hardware {
     pub(crate) fn new(settings: &config::Gpus) -> Result<Self> {
-        Ok(Self { settings: settings.clone(), host: Host::new(&settings.host_root) })
+        let host = Host::new(&settings.host_root);
+        let finder = Finder::new(host.clone());
+        let libraries = nvml::candidates(settings.nvml_library.as_deref(), host.is_live());
+        Ok(Self {
+            settings: settings.clone(),
+            host,
+            topology: settings.topology_file.as_deref().map(topology_file::read).transpose()?,
+            files: Runner::spawn("gpu-files", || finder).context("cannot start a thread")?,
+            nvml: Nvml::new(libraries).context("cannot start a thread")?,
+            holders: Holders::new().context("cannot start a thread")?,
+            hold: AtomicBool::new(true),
+            uvm: Mutex::default(),
+            latest: Mutex::default(),
+            memory_errors: Mutex::default(),
+        })
     }
 
     /// Every GPU, offered or not. What goes wrong becomes a warning.
     pub(crate) fn discover(&self) -> Inventory {
-        let majors = Majors::read(&self.host.path("proc/devices"));
-        let memory_mib = self.settings.declared_memory_mib.map(|size| size.get().into());
-        let mut inventory = Inventory::default();
-        if let Some(count) = self.settings.simulate {
-            (inventory.gpus, inventory.links) = declared::simulated(count, memory_mib);
-        } else {
-            inventory.gpus = nvidia::cards(&self.host, &mut inventory.warnings);
-            inventory.gpus.sort_by_key(|gpu| gpu.pci_address);
-            inventory.driver_version = nvidia::driver_version(&self.host);
-            inventory.shared_devices.extend(majors.shared_devices());
-            if let Some(list) = &self.settings.devices {
-                inventory.gpus = list.iter().map(|gpu| declared::declared(gpu, memory_mib, &inventory.gpus)).collect();
-            }
+        let previous = self.assembly();
+        let evidence = self.gather(previous.as_deref());
+        if let Some(same) = previous.as_ref().filter(|previous| previous.evidence == evidence) {
+            return same.inventory.clone();
         }
-        inventory.shared_devices.extend(&self.settings.shared_devices);
-        inventory.classes = majors::classes(&inventory, &BTreeSet::new(), &majors, &Majors::running());
-        inventory.classes.gpu_majors.extend(self.settings.simulate.map(|_| SIMULATED_MAJOR));
-        inventory
+        let topology = self.topology.as_deref();
+        let assembly = Arc::new(Assembly::new(evidence, &self.settings, &self.host, topology, previous.as_deref()));
+        lock(&self.latest).insert(assembly).inventory.clone()
     }
 
-    /// How each GPU is doing and who uses it.
-    pub(crate) fn read(&self, _gpus: &[Gpu]) -> Readings {
-        Readings::new()
+    fn assembly(&self) -> Option<Arc<Assembly>> {
+        lock(&self.latest).clone()
     }
 
-    /// Some driver can say now who computes.
-    pub(crate) fn can_ask(&self) -> bool {
-        false
+    fn gather(&self, previous: Option<&Assembly>) -> Evidence {
+        let mut evidence = Evidence::default();
+        if self.settings.simulate.is_none() {
+            evidence.found = self.files.run(FILES_LIMIT, Finder::find).unwrap_or_else(|| {
+                let detail = "a GPU driver's files in proc/ or sys/ do not answer; the GPUs are listed as last seen";
+                evidence.warnings.push(Warning::new("discovery_stalled", detail));
+                previous.map_or_else(Found::default, |previous| previous.evidence.found.clone())
+            });
+        }
+        let hold = self.hold.load(Ordering::Relaxed);
+        evidence.nvml = self.nvml.round(&evidence.found.cards, hold);
+        // After NVML, whose start can register drivers.
+        evidence.running = Majors::running();
+        evidence.majors = match self.host.is_live() {
+            true => evidence.running.clone(),
+            false => Majors::read(&self.host.path("proc/devices")),
+        };
+        if evidence.majors == Majors::default() && self.settings.devices.is_none() {
+            let detail = format!("cannot read {}: check gpus.host_root", self.host.path("proc/devices").display());
+            evidence.warnings.push(Warning::new("discovery_failed", detail));
+        }
+        let has_uvm = || evidence.majors.of(NVIDIA_UVM).is_some() && self.host.path("dev/nvidia-uvm").exists();
+        if hold && self.host.is_live() && !evidence.found.cards.is_empty() && !has_uvm() {
+            evidence.warnings.extend(lock(&self.uvm).load(uvm::COMMANDS));
+        }
+        evidence
     }
 
-    /// Who computes now, on those GPUs of which a driver can say.
-    pub(crate) fn ask(&self, _gpus: &[Gpu]) -> Readings {
-        Readings::new()
+    /// Lets go of the driver, so that it can be upgraded, or takes it up again. The next `discover` acts on it.
+    pub(crate) fn hold_driver(&self, hold: bool) {
+        self.hold.store(hold, Ordering::Relaxed);
     }
-
-    /// Lets go of the driver, so that it can be upgraded, or takes it up again.
-    pub(crate) fn hold_driver(&self, _hold: bool) {}
 
     /// These are this host's own GPUs, which only one agent may have.
     pub(crate) fn is_real(&self) -> bool {
@@ -99,4 +172,14 @@ fn skipped(what: impl Display, cause: impl Display) -> Warning {
 /// Every pair of positions below `count`, the lower one first.
 fn pairs(count: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..count).flat_map(move |a| (a + 1..count).map(move |b| (a, b)))
+}
+
+fn mib(bytes: u64) -> u64 {
+    bytes >> 20
+}
+
+/// The fault, if a count of uncorrectable errors has risen. A reset of the GPU clears the count.
+fn new_memory_errors(known: Option<u64>, count: u64) -> Option<String> {
+    let is_new = count > 0 && known != Some(count);
+    is_new.then(|| format!("uncorrectable memory errors: {count} since the last reset"))
 }

@@ -1,14 +1,39 @@
 //! NVIDIA GPUs, from the files of the kernel driver.
 
+use std::collections::BTreeSet;
+
 use super::host::{self, Host, Nodes};
 use crate::model::{DeviceNumber, Gpu, GpuId, NVIDIA_MAJOR, PciAddress, Vendor, Warning};
 
 /// Minors 254 and 255 are `nvidia-modeset` and `nvidiactl`.
 const GPU_MINORS: u32 = 254;
+const CARDS: &str = "proc/driver/nvidia/gpus";
 
-pub(super) fn cards(host: &Host, warnings: &mut Vec<Warning>) -> Vec<Gpu> {
+/// The place of a MIG slice on its card.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Instance {
+    pub gpu: u32,
+    pub compute: u32,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Card {
+    pub address: PciAddress,
+    /// The card as a whole.
+    pub gpu: Gpu,
+    /// It has a MIG GPU instance, whether or not that has a compute instance yet.
+    pub is_divided: bool,
+    pub instances: BTreeSet<Instance>,
+}
+
+/// Those that the driver has taken, whether or not they can be offered.
+pub(super) fn addresses(host: &Host) -> BTreeSet<PciAddress> {
+    host::entries(host.path(CARDS)).into_iter().filter_map(|(name, _)| name.parse().ok()).collect()
+}
+
+pub(super) fn cards(host: &Host, warnings: &mut Vec<Warning>) -> Vec<Card> {
     let mut cards = Vec::new();
-    for (name, folder) in host::entries(host.path("proc/driver/nvidia/gpus")) {
+    for (name, folder) in host::entries(host.path(CARDS)) {
         match card(host, &name, &host::text(folder.join("information")).unwrap_or_default()) {
             Ok(card) => cards.push(card),
             Err(cause) => warnings.push(super::skipped(format_args!("the NVIDIA GPU at {name}"), cause)),
@@ -17,7 +42,7 @@ pub(super) fn cards(host: &Host, warnings: &mut Vec<Warning>) -> Vec<Gpu> {
     cards
 }
 
-fn card(host: &Host, name: &str, information: &str) -> Result<Gpu, &'static str> {
+fn card(host: &Host, name: &str, information: &str) -> Result<Card, &'static str> {
     let field = |key| host::field(information, key, ':');
     if ["GPU Excluded", "Blacklisted"].into_iter().filter_map(field).any(|value| value.eq_ignore_ascii_case("yes")) {
         return Err("the driver excludes it");
@@ -29,13 +54,18 @@ fn card(host: &Host, name: &str, information: &str) -> Result<Gpu, &'static str>
     let uuid = field("GPU UUID").filter(|uuid| !uuid.is_empty() && !uuid.contains('?'));
     let id = uuid.map_or_else(|| super::id_at(address), GpuId::new);
     let main = DeviceNumber::new(NVIDIA_MAJOR, minor);
-    Ok(Gpu {
+    let gpu = Gpu {
         provisional: uuid.is_none(),
         model: field("Model").filter(|model| !model.is_empty() && *model != "Unknown").map(str::to_owned),
         pci_address: Some(address),
         numa_node: host.numa_node(address),
         ..Gpu::new(id, Vendor::Nvidia, std::iter::once(main).chain(Nodes::of(&host.pci(address)).all()).collect())
-    })
+    };
+    let divisions = host::numbered(host.path(format!("proc/driver/nvidia/capabilities/gpu{minor}/mig")), "gi");
+    let instances = divisions.iter().flat_map(|(gpu, folder)| {
+        host::numbered(folder, "ci").into_iter().map(|(compute, _)| Instance { gpu: *gpu, compute })
+    });
+    Ok(Card { address, gpu, is_divided: !divisions.is_empty(), instances: instances.collect() })
 }
 
 /// From "NVRM version: NVIDIA UNIX x86_64 Kernel Module  535.129.03  Thu Oct 19 …".

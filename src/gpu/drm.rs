@@ -1,0 +1,97 @@
+//! Devices with DRM or accel nodes, whoever made them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::host::{self, Host, Nodes};
+use crate::model::{Gpu, GpuId, PciAddress, Vendor};
+
+pub(super) const CLASSES: [&str; 2] = ["sys/class/drm", "sys/class/accel"];
+pub(super) const PCI_DEVICES: &str = "sys/bus/pci/devices";
+
+/// These have render nodes with no GPU of their own. `amdgpu` keeps one for each partition that a
+/// package could be cut into.
+const NOT_GPUS: [&str; 3] = ["amdgpu_xcp", "vgem", "vkms"];
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Adapter {
+    pub folder: PathBuf,
+    pub address: Option<PciAddress>,
+    pub nodes: Nodes,
+}
+
+pub(super) fn adapters(host: &Host) -> Vec<Adapter> {
+    let pci = host::entries(host.path(PCI_DEVICES)).into_iter().map(|(_, folder)| folder);
+    // A node's folder is <device>/drm/<node>. This finds the devices that are not on PCI.
+    let nodes = CLASSES.into_iter().flat_map(|class| host::entries(host.path(class)));
+    let owners = nodes.filter_map(|(_, node)| Some(owner(node.canonicalize().ok()?.ancestors().nth(2)?).to_owned()));
+    let adapter = |folder: PathBuf| {
+        let children = host::numbered(&folder, "virtio").into_iter().map(|(_, child)| Nodes::of(&child));
+        let nodes = std::iter::once(Nodes::of(&folder)).chain(children).find(|nodes| *nodes != Nodes::default())?;
+        let folder = folder.canonicalize().ok()?;
+        Some((folder.clone(), Adapter { address: address_of(&folder), folder, nodes }))
+    };
+    pci.chain(owners).filter_map(adapter).collect::<BTreeMap<_, _>>().into_values().collect()
+}
+
+/// Some kernels hang a virtio GPU's nodes below the `virtioN` child of its device.
+fn owner(folder: &Path) -> &Path {
+    let is_child = name_of(folder).strip_prefix("virtio").is_some_and(|number| number.parse::<u32>().is_ok());
+    folder.parent().filter(|_| is_child).unwrap_or(folder)
+}
+
+fn name_of(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+fn address_of(folder: &Path) -> Option<PciAddress> {
+    name_of(folder).parse().ok()
+}
+
+impl Adapter {
+    fn driver(&self) -> Option<String> {
+        self.folder.join("driver").read_link().ok().map(|driver| name_of(&driver).to_owned())
+    }
+
+    /// It can show a console and nothing more.
+    pub(super) fn is_display_only(&self) -> bool {
+        self.nodes.compute.is_empty() && self.driver().as_deref() != Some("nvidia")
+    }
+
+    /// The GPU that it is, if no vendor's own source speaks for it.
+    pub(super) fn gpu(&self) -> Option<Gpu> {
+        let (name, driver) = (name_of(&self.folder), self.driver());
+        if self.nodes.compute.is_empty()
+            || driver.as_deref() == Some("nvidia")
+            || NOT_GPUS.iter().any(|prefix| name.starts_with(prefix))
+        {
+            return None;
+        }
+        let code = |file| Some(host::value::<String>(self.folder.join(file))?.trim_start_matches("0x").to_lowercase());
+        let (vendor, maker) = match code("vendor").as_deref() {
+            Some("10de") => (Vendor::Nvidia, Some("NVIDIA")),
+            Some("1002") => (Vendor::Amd, Some("AMD")),
+            Some("8086") => (Vendor::Intel, Some("Intel")),
+            Some("1af4") => (Vendor::Other, Some("Virtio")),
+            _ => (Vendor::Other, driver.as_deref()),
+        };
+        let codes = code("vendor").zip(code("device")).map(|(vendor, device)| format!("{vendor}:{device}"));
+        let words: Vec<_> = maker.into_iter().chain(codes.as_deref()).collect();
+        let id = match self.address {
+            Some(address) => super::id_at(address),
+            None => GpuId::new(format!("platform-{}", name.replace(|c: char| !c.is_ascii_alphanumeric(), "-"))),
+        };
+        Some(Gpu {
+            provisional: self.address.is_some(),
+            model: product_name(&self.folder).or_else(|| (!words.is_empty()).then(|| words.join(" "))),
+            pci_address: self.address,
+            numa_node: host::value(self.folder.join("numa_node")),
+            memory_mib: host::value(self.folder.join("mem_info_vram_total")).map(super::mib),
+            ..Gpu::new(id, vendor, self.nodes.clone().all().collect())
+        })
+    }
+}
+
+pub(super) fn product_name(device: &Path) -> Option<String> {
+    host::value(device.join("product_name")).filter(|name: &String| !name.is_empty())
+}

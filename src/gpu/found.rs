@@ -1,0 +1,95 @@
+//! What the kernel's files say, before NVML and the settings have their say.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::DirEntryExt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use super::host::Host;
+use super::nvidia::{self, Card, Instance};
+use super::{amd, drm};
+use crate::model::{DeviceNumber, Gpu, GpuId, PciAddress, Vendor, Warning};
+
+/// How long a walk of sysfs stands while no device comes or goes.
+const WALK_LASTS: Duration = Duration::from_secs(60);
+
+/// Whom to ask how a GPU is doing.
+#[derive(Clone, PartialEq)]
+pub(super) enum Source {
+    Nvml { address: PciAddress, slice: Option<Instance> },
+    Sysfs { device: PathBuf, whole: bool, kfd_id: Option<u32> },
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Found {
+    pub cards: Vec<Card>,
+    pub driver_version: Option<String>,
+    /// Those of other drivers than NVIDIA's.
+    pub gpus: Vec<(Gpu, Source)>,
+    /// Linked AMD packages, each pair both ways.
+    pub xgmi: BTreeSet<(GpuId, GpuId)>,
+    pub display: BTreeSet<DeviceNumber>,
+    pub kfd_lists_processes: bool,
+    pub warnings: Vec<Warning>,
+}
+
+/// Spares the walk of sysfs, which takes thousands of reads on a large host, while nothing changes.
+pub(super) struct Finder {
+    pub host: Host,
+    signs: Signs,
+    walked: Found,
+    due: Instant,
+}
+
+/// A device that is bound again has new inodes under the same names.
+#[derive(Default, PartialEq)]
+struct Signs {
+    inodes: Vec<u64>,
+    nvidia: BTreeSet<PciAddress>,
+}
+
+impl Finder {
+    pub(super) fn new(host: Host) -> Self {
+        Self { host, signs: Signs::default(), walked: Found::default(), due: Instant::now() }
+    }
+
+    pub(super) fn find(&mut self) -> Found {
+        let folders = drm::CLASSES.into_iter().chain([drm::PCI_DEVICES, amd::NODES]);
+        let entries = folders.flat_map(|folder| fs::read_dir(self.host.path(folder))).flatten().flatten();
+        let signs = Signs { inodes: entries.map(|entry| entry.ino()).collect(), nvidia: nvidia::addresses(&self.host) };
+        let changed = signs != self.signs;
+        if changed || self.due <= Instant::now() {
+            // A driver may be halfway through adding its files, so a change earns a second walk.
+            self.due = Instant::now() + if changed { Duration::ZERO } else { WALK_LASTS };
+            self.walked = walk(&self.host, &signs.nvidia);
+            self.signs = signs;
+        }
+        let mut found = self.walked.clone();
+        found.cards = nvidia::cards(&self.host, &mut found.warnings);
+        found.driver_version = nvidia::driver_version(&self.host);
+        found
+    }
+}
+
+fn walk(host: &Host, nvidia: &BTreeSet<PciAddress>) -> Found {
+    let mut found = Found { kfd_lists_processes: host.path(amd::PROCESSES).is_dir(), ..Found::default() };
+    let adapters = drm::adapters(host);
+    let amd = amd::discover(host, &adapters, &mut found);
+    // An AMD device that the topology does not claim may then be the one that it could not describe.
+    let has_gaps = !found.warnings.is_empty();
+    let taken: BTreeSet<_> = found.gpus.iter().flat_map(|(gpu, _)| gpu.devices.iter().copied()).collect();
+    for adapter in adapters {
+        if adapter.address.is_some_and(|address| nvidia.contains(&address) || amd.contains(&address))
+            || adapter.nodes.compute.iter().any(|node| taken.contains(node))
+        {
+            continue;
+        }
+        if adapter.is_display_only() {
+            found.display.extend(&adapter.nodes.display);
+        } else if let Some(gpu) = adapter.gpu().filter(|gpu| !(has_gaps && gpu.vendor == Vendor::Amd)) {
+            found.gpus.push((gpu, Source::Sysfs { device: adapter.folder, whole: true, kfd_id: None }));
+        }
+    }
+    found
+}
