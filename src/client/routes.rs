@@ -49,7 +49,9 @@ impl Client {
     }
 
     pub fn allocations(&self, filter: &AllocationFilter) -> Result<Allocations, Error> {
-        self.call(self.route(Method::GET, &["allocations"]).query(filter))
+        let labels: Vec<(&str, &String)> = filter.label.iter().map(|label| ("label", label)).collect();
+        let request = self.route(Method::GET, &["allocations"]).query(&[("state", filter.state)]);
+        self.call(request.query(&[("owner", &filter.owner)]).query(&labels))
     }
 
     pub fn allocation(&self, id: &AllocationId) -> Result<Allocation, Error> {

@@ -13,8 +13,8 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use toml::de::{DeTable, DeValue};
 
-pub(crate) use sections::{Api, ApiClient, Cgroups, Config, Gpus, Node, Tls, Users};
-pub(crate) use values::{CgroupName, ClientRole, DeclaredGpu, TokenDigest, VersionChoice};
+pub(crate) use sections::{ApiClient, Cgroups, Config, Gpus, Scheduler, Tls, Users};
+pub(crate) use values::{CgroupName, DeclaredGpu, TokenDigest, VersionChoice};
 
 pub(crate) const DEFAULT_PATH: &str = "/etc/gpufence/config.toml";
 

@@ -16,11 +16,14 @@ use crate::model::DeviceNumber;
 pub(crate) struct Config {
     pub state_dir: Option<PathBuf>,
     pub retention_seconds: u32,
+    pub grace_seconds: u32,
     pub node: Node,
     pub api: Api,
     pub gpus: Gpus,
     pub cgroups: Cgroups,
     pub users: Users,
+    pub launch: Launch,
+    pub scheduler: Scheduler,
 }
 
 impl Default for Config {
@@ -28,11 +31,14 @@ impl Default for Config {
         Self {
             state_dir: None,
             retention_seconds: 7 * 24 * 3600,
+            grace_seconds: 10,
             node: Node::default(),
             api: Api::default(),
             gpus: Gpus::default(),
             cgroups: Cgroups::default(),
             users: Users::default(),
+            launch: Launch::default(),
+            scheduler: Scheduler::default(),
         }
     }
 }
@@ -173,5 +179,33 @@ pub(crate) struct Users {
 impl Default for Users {
     fn default() -> Self {
         Self { group: "gpufence".into(), max_gpus: None, max_seconds: None, min_uid: 1000 }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Launch {
+    pub enabled: bool,
+    pub max_log_mib: u32,
+}
+
+impl Default for Launch {
+    fn default() -> Self {
+        Self { enabled: false, max_log_mib: 1024 }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Scheduler {
+    pub url: Option<HttpUrl>,
+    pub interval_ms: NonZeroU32,
+    pub token_file: Option<PathBuf>,
+    pub ca: Option<PathBuf>,
+}
+
+impl Default for Scheduler {
+    fn default() -> Self {
+        Self { url: None, interval_ms: const { NonZeroU32::new(1000).unwrap() }, token_file: None, ca: None }
     }
 }

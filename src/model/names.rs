@@ -87,6 +87,11 @@ impl Owner {
         Self(format!("user:{name}").into())
     }
 
+    /// A TCP caller without credentials. It can own nothing.
+    pub(crate) fn anonymous() -> Self {
+        Self("an anonymous caller".into())
+    }
+
     pub(crate) fn client(name: &str) -> Self {
         Self(format!("client:{name}").into())
     }

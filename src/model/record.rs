@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{AllocationId, Cgroup, DeviceNumber, GpuId, Owner, Request, Vendor};
+use super::{AllocationId, Cgroup, DeviceClasses, DeviceNumber, GpuId, Owner, Policy, Request, Vendor};
 
 /// One moment on two clocks. Deadlines use `uptime`, which nobody can set.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -103,6 +103,15 @@ pub(crate) struct Kill {
     pub at: Duration,
 }
 
+/// A command that has been launched. Neither it nor its environment is stored.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Launched {
+    /// Tells a repeat from a different launch.
+    pub digest: String,
+    /// Has its logs and its exit code.
+    pub folder: PathBuf,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub id: AllocationId,
@@ -119,7 +128,7 @@ pub(crate) struct Record {
     pub request: Request,
     /// `request.gpu_ids`, as they resolved on arrival.
     pub wanted: Option<Vec<GpuId>>,
-    /// `request.pids`, until they are inside.
+    /// `request.pids`.
     pub members: Vec<Member>,
     /// A caller has been told that it is queued.
     pub waited: bool,
@@ -130,6 +139,8 @@ pub(crate) struct Record {
     pub time_limit: Option<Duration>,
     pub lease_ends: Option<Now>,
     pub kill: Option<Kill>,
+    pub launch: Option<Launched>,
+    pub exit_code: Option<i32>,
     pub created_at: Timestamp,
     pub granted_at: Option<Now>,
     pub released_at: Option<Timestamp>,
@@ -157,6 +168,8 @@ impl Record {
             time_limit: None,
             lease_ends: None,
             kill: None,
+            launch: None,
+            exit_code: None,
             created_at: now.wall,
             granted_at: None,
             released_at: None,
@@ -167,6 +180,25 @@ impl Record {
     /// Its GPUs are taken.
     pub(crate) fn holds(&self) -> bool {
         matches!(self.phase, Phase::Preparing | Phase::Active | Phase::Releasing)
+    }
+
+    /// Callers have been told of it.
+    pub(crate) fn is_public(&self) -> bool {
+        self.phase != Phase::Preparing || self.waited
+    }
+
+    /// It ends when its processes do.
+    pub(crate) fn ends_with_processes(&self) -> bool {
+        match self.phase {
+            Phase::Queued => !self.members.is_empty(),
+            Phase::Active => self.request.release_when_empty || self.launch.is_some(),
+            Phase::Releasing => true,
+            Phase::Preparing | Phase::Released => false,
+        }
+    }
+
+    pub(crate) fn policy<'a>(&self, classes: &'a DeviceClasses) -> Policy<'a> {
+        Policy { classes, granted: self.gpus.iter().flat_map(|grant| &grant.devices).copied().collect() }
     }
 
     /// When, and why, it will be ended if nothing changes.

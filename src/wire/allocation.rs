@@ -99,12 +99,14 @@ pub struct Allocations {
 #[into_params(parameter_in = Query)]
 #[non_exhaustive]
 pub struct AllocationFilter {
-    /// Without it, those not yet released.
+    /// Without it, those not yet released. `released` gives the newest 1,000.
     pub state: Option<State>,
     /// `client:NAME` or `user:NAME`.
     pub owner: Option<String>,
-    /// `key=value`.
-    pub label: Option<String>,
+    /// `key=value`. It may repeat, and then all must fit.
+    #[serde(default)]
+    #[param(required = false)]
+    pub label: Vec<String>,
 }
 
 /// How to release an allocation.

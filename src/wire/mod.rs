@@ -1,19 +1,21 @@
 //! The JSON of the HTTP API. Answers may gain fields and enum values in later releases.
 
 mod allocation;
+mod event;
 mod node;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use crate::model::{
-    AllocationId, CgroupVersion, Code, DeviceNumber, GpuId, InvalidName, Origin, ReleaseReason, Request, Vendor,
-    Warning, Withheld, WithheldReason,
+    AllocationId, CgroupVersion, Code, DeviceNumber, GpuId, InvalidName, Launch, Origin, ReleaseReason, Request,
+    StagedFile, Stream, Vendor, Warning, Withheld, WithheldReason,
 };
 pub use allocation::{
     Access, Allocation, AllocationFilter, Allocations, Attach, Cgroup, DeviceCheck, Enforced, GrantedGpu, Join,
     Release, State, Verification,
 };
+pub use event::{Drift, Event, Heartbeat, Reset};
 pub use node::{Cordon, Gpu, GpuProcess, Gpus, MaxAllocation, Node, Resources};
 
 /// The body of every failure (RFC 9457).

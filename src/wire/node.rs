@@ -29,6 +29,8 @@ pub struct Node {
     pub available: Resources,
     /// The largest request that could ever be granted here.
     pub max_allocation: MaxAllocation,
+    /// How many times the agent has mended something since it started.
+    pub repairs: u64,
     pub warnings: Vec<Warning>,
 }
 
