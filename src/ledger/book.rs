@@ -1,0 +1,119 @@
+//! The records, and indexes that keep each decision's cost independent of their number.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use imbl::{OrdMap, OrdSet};
+
+use crate::model::{AllocationId, GpuId, Owner, Phase, Record};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Tally {
+    pub allocations: usize,
+    pub gpus: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Book {
+    pub records: OrdMap<AllocationId, Arc<Record>>,
+    /// By serial.
+    pub queue: OrdMap<u64, AllocationId>,
+    /// Each holder's share in MiB; `None` is the whole GPU.
+    pub holders: OrdMap<GpuId, OrdMap<AllocationId, Option<u64>>>,
+    /// Own and attached cgroups.
+    pub folders: OrdMap<PathBuf, AllocationId>,
+    pub deadlines: OrdSet<(Duration, AllocationId)>,
+    pub owners: OrdMap<Owner, Tally>,
+    pub live: usize,
+    pub millicpus: u64,
+    pub memory_mib: u64,
+    pub last_serial: u64,
+    changes: Vec<AllocationId>,
+}
+
+impl Book {
+    /// Adds or replaces a record.
+    pub(super) fn put(&mut self, mut record: Record) {
+        self.remove(&record.id);
+        record.edition += 1;
+        self.last_serial = self.last_serial.max(record.serial);
+        self.index(&record, true);
+        self.note_change(&record.id);
+        self.records.insert(record.id.clone(), Arc::new(record));
+    }
+
+    pub(super) fn update(&mut self, id: &AllocationId, change: impl FnOnce(&mut Record)) {
+        let Some(old) = self.records.get(id) else { return };
+        let mut record = Record::clone(old);
+        change(&mut record);
+        if record != **old {
+            self.put(record);
+        }
+    }
+
+    pub(super) fn remove(&mut self, id: &AllocationId) {
+        if let Some(record) = self.records.remove(id) {
+            self.index(&record, false);
+        }
+    }
+
+    pub(super) fn note_change(&mut self, id: &AllocationId) {
+        if self.changes.last() != Some(id) {
+            self.changes.push(id.clone());
+        }
+    }
+
+    pub(super) fn take_changes(&mut self) -> Vec<AllocationId> {
+        std::mem::take(&mut self.changes)
+    }
+
+    pub(super) fn tally(&self, owner: Option<&Owner>) -> Tally {
+        owner.and_then(|owner| self.owners.get(owner)).copied().unwrap_or_default()
+    }
+
+    /// Enters a record into every index, or takes it out.
+    fn index(&mut self, record: &Record, enter: bool) {
+        fn list<K: Ord + Clone, V: Clone>(map: &mut OrdMap<K, V>, key: &K, value: V, enter: bool) {
+            let _ = if enter { map.insert(key.clone(), value) } else { map.remove(key) };
+        }
+        if record.phase == Phase::Released {
+            return;
+        }
+        let id = &record.id;
+        let sign: isize = if enter { 1 } else { -1 };
+        self.live = self.live.saturating_add_signed(sign);
+        if let Some(owner) = &record.owner {
+            let old = self.tally(Some(owner));
+            let tally = Tally {
+                allocations: old.allocations.saturating_add_signed(sign),
+                gpus: old.gpus.saturating_add_signed(sign * record.gpus.len() as isize),
+            };
+            list(&mut self.owners, owner, tally, tally.allocations > 0);
+        }
+        if let Some((at, _)) = record.expiry().filter(|_| record.phase != Phase::Preparing) {
+            let entry = (at.uptime, id.clone());
+            let _ = if enter { self.deadlines.insert(entry) } else { self.deadlines.remove(&entry) };
+        }
+        if record.phase == Phase::Queued {
+            list(&mut self.queue, &record.serial, id.clone(), enter);
+            return;
+        }
+        let millicpus = (record.request.cpus.unwrap_or(0.0) * 1000.0).round() as i64;
+        self.millicpus = self.millicpus.saturating_add_signed(sign as i64 * millicpus);
+        self.memory_mib =
+            self.memory_mib.saturating_add_signed(sign as i64 * record.request.memory_mib.unwrap_or(0) as i64);
+        for grant in &record.gpus {
+            let mut holders = self.holders.remove(&grant.id).unwrap_or_default();
+            list(&mut holders, id, record.request.share_mib, enter);
+            if !holders.is_empty() {
+                self.holders.insert(grant.id.clone(), holders);
+            }
+        }
+        if let Some(cgroup) = &record.cgroup {
+            for folder in cgroup.attached.iter().map(|attached| &attached.path).chain([&cgroup.path]) {
+                list(&mut self.folders, folder, id.clone(), enter);
+            }
+        }
+    }
+}
