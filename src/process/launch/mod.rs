@@ -1,0 +1,125 @@
+//! Launching a command under a supervisor.
+//!
+//! The supervisor is this program, run as `gpufence supervise` inside the allocation's cgroup, so it
+//! and the command outlive the agent. All that they leave is in one folder:
+//!
+//! | File | Is |
+//! |---|---|
+//! | `exit` | Made by the one supervisor that may start the command; blank until that ends. |
+//! | `stdout`, `stderr` | The logs. |
+//! | `work/` | The default working folder. |
+
+mod command;
+mod supervisor;
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::unistd::{Uid, User};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use crate::model::{Code, Launch, Refusal, Stream};
+pub(crate) use supervisor::supervise;
+
+const EXIT: &str = "exit";
+/// If staging takes longer, the launch is answered, and a failure goes to its log instead.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// What the agent tells a supervisor, once that is inside the fence.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Order {
+    pub launch: Launch,
+    pub allocation_env: BTreeMap<String, String>,
+    pub folder: PathBuf,
+    pub max_log_bytes: u64,
+}
+
+/// What a supervisor answers.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Outcome {
+    /// With the command's pid, if this supervisor has just started it.
+    Running(Option<u32>),
+    Failed(String),
+}
+
+/// A supervisor that waits for its order. It ends by itself if none comes.
+pub(crate) struct Waiting {
+    pub pid: u32,
+    line: UnixStream,
+    child: tokio::process::Child,
+}
+
+impl Waiting {
+    pub(crate) fn spawn() -> Result<Self> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let child = tokio::process::Command::new("/proc/self/exe")
+            .arg0("gpufence")
+            .arg("supervise")
+            .env_clear()
+            .current_dir("/")
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .context("cannot start a supervisor")?;
+        Ok(Self { pid: child.id().context("the supervisor has ended")?, line: UnixStream::from_std(ours)?, child })
+    }
+
+    pub(crate) async fn order(mut self, order: &Order) -> Result<Outcome> {
+        let converse = async {
+            self.line.write_all(&serde_json::to_vec(order)?).await?;
+            self.line.shutdown().await?;
+            let mut answer = Vec::new();
+            self.line.read_to_end(&mut answer).await?;
+            let outcome = serde_json::from_slice(&answer).context("the supervisor ended without an answer")?;
+            if matches!(outcome, Outcome::Failed(_)) {
+                // It must be out of the cgroup before anybody takes it for a job.
+                self.child.wait().await?;
+            }
+            Ok(outcome)
+        };
+        tokio::time::timeout(PATIENCE, converse).await.unwrap_or(Ok(Outcome::Running(None)))
+    }
+}
+
+/// A user by name, or else by uid.
+pub(crate) fn find_user(name: &str) -> Result<User, Refusal> {
+    let by_uid = || User::from_uid(Uid::from_raw(name.parse().ok()?)).ok().flatten();
+    let user = User::from_name(name).ok().flatten().or_else(by_uid);
+    user.ok_or_else(|| Code::InvalidRequest.because(format!("the node has no user {name:?}")))
+}
+
+/// Makes the folder. Users can pass through it to their working folders, and list nothing.
+pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o711).create(folder)?;
+    folder.ancestors().take(4).try_for_each(|folder| {
+        let mode = fs::metadata(folder)?.permissions().mode();
+        fs::set_permissions(folder, fs::Permissions::from_mode(mode | 0o011))
+    })
+}
+
+pub(crate) fn has_started(folder: &Path) -> bool {
+    folder.join(EXIT).exists()
+}
+
+/// Once the cgroup is empty. A blank file means that SIGKILL took the supervisor with the command.
+pub(crate) fn exit_code(folder: &Path) -> Option<i32> {
+    fs::read_to_string(folder.join(EXIT)).ok().map(|text| text.trim().parse().unwrap_or(128 + libc::SIGKILL))
+}
+
+pub(crate) fn log(folder: &Path, stream: Stream) -> PathBuf {
+    folder.join(match stream {
+        Stream::Stdout => "stdout",
+        Stream::Stderr => "stderr",
+    })
+}
