@@ -1,0 +1,49 @@
+//! The guard: cgroups that are denied every GPU.
+//!
+//! The hierarchy's label lists them, so that a later run finds and lifts those that its settings no
+//! longer name. The label goes at a reboot, as the guard does.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::layer::is_there;
+use super::{Act, Fence, label};
+use crate::model::{CgroupVersion, DeviceClasses, Policy};
+
+const GUARDS: &str = "guards";
+/// An empty child. At a login and at a reload, systemd resets the v1 rules of `user.slice` by writing
+/// `a`, which the kernel refuses on a cgroup that has children.
+const PIN: &str = "gpufence.pin";
+
+impl Fence {
+    pub(crate) fn guards(&self) -> &[PathBuf] {
+        &self.guards
+    }
+
+    /// Whether the guard was, or with [`Act::Look`] is, missing from a guarded cgroup that is there.
+    pub(crate) fn guard(&self, folder: &Path, classes: &DeviceClasses, act: Act) -> Result<bool> {
+        let guard = || {
+            let unpinned = self.version() == CgroupVersion::V1 && !is_there(&folder.join(PIN));
+            if unpinned && act != Act::Look {
+                self.mounts.layer.make(&folder.join(PIN))?;
+            }
+            Ok(self.devices().restrict(folder, &Policy { classes, granted: BTreeSet::new() }, act)? || unpinned)
+        };
+        match guard() {
+            Err(_) if !is_there(folder) => Ok(false),
+            outcome => outcome,
+        }
+    }
+
+    /// Lifts every guard but those in `keep`, and notes these on the hierarchy.
+    pub(super) fn keep_guards(&self, keep: &[PathBuf]) -> Result<()> {
+        let noted: Vec<PathBuf> = label::read(self.mounts.layer, &self.hierarchy, GUARDS)?.unwrap_or_default();
+        for folder in noted.iter().chain(&self.guards).filter(|folder| !keep.contains(folder) && is_there(folder)) {
+            self.devices().lift(folder)?;
+            self.mounts.layer.remove(&folder.join(PIN))?;
+        }
+        if noted == keep { Ok(()) } else { label::write(self.mounts.layer, &self.hierarchy, GUARDS, &keep) }
+    }
+}

@@ -1,0 +1,176 @@
+//! The files of a cgroup: the kernel's, or plain ones that are kept as the kernel would.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use cgroups_rs::fs::devices::{DevicePermissions, DeviceType, DevicesController};
+
+use super::mock;
+use super::v1::rules::{Change, RuleList};
+use crate::model::Cgroup;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Layer {
+    Kernel,
+    Mock,
+}
+
+impl Layer {
+    pub(super) fn of(cgroup: &Cgroup) -> Self {
+        if cgroup.mock { Self::Mock } else { Self::Kernel }
+    }
+
+    /// Makes a cgroup that is not there yet.
+    pub(super) fn make(self, folder: &Path) -> Result<()> {
+        fs::create_dir(folder).with_context(|| format!("cannot make the cgroup {}", folder.display()))?;
+        if self == Self::Mock { mock::furnish(folder) } else { Ok(()) }
+    }
+
+    /// Makes a cgroup and its ancestors, as far as they are not there.
+    pub(super) fn make_all(self, folder: &Path) -> Result<()> {
+        let absent: Vec<&Path> = folder.ancestors().take_while(|folder| !folder.is_dir()).collect();
+        absent.into_iter().rev().try_for_each(|folder| self.make(folder))
+    }
+
+    /// Removes a cgroup that has no children. False means that it is still in use.
+    pub(super) fn remove(self, folder: &Path) -> Result<bool> {
+        match if self == Self::Mock { fs::remove_dir_all(folder) } else { fs::remove_dir(folder) } {
+            Err(error) if matches!(error.kind(), ErrorKind::ResourceBusy | ErrorKind::DirectoryNotEmpty) => Ok(false),
+            outcome => {
+                unless_gone(outcome).map(|_| true).with_context(|| format!("cannot remove {}", folder.display()))
+            }
+        }
+    }
+
+    pub(super) fn list(self, folder: &Path) -> Result<RuleList> {
+        let file = folder.join("devices.list");
+        let list = match self {
+            Self::Kernel => fs::read_to_string(&file).map_err(Into::into).and_then(|text| Ok(RuleList::parse(&text)?)),
+            Self::Mock => mock::list(folder),
+        };
+        list.with_context(|| format!("cannot read {}", file.display()))
+    }
+
+    pub(super) fn write(self, folder: &Path, change: Change) -> Result<()> {
+        let (file, line) = match change {
+            Change::Allow(rule) => (folder.join("devices.allow"), rule.to_string()),
+            Change::Deny(rule) => (folder.join("devices.deny"), rule.to_string()),
+            Change::DenyAll => (folder.join("devices.deny"), "a".to_owned()),
+        };
+        let written = match self {
+            Self::Kernel => write_rule(folder, change).map_err(|error| cause_of(&error)),
+            Self::Mock => mock::write(folder, change, &file, &line),
+        };
+        written.with_context(|| format!("cannot write {line:?} to {}", file.display()))
+    }
+
+    /// Bytes that stick to a cgroup and go with it.
+    pub(super) fn note(self, folder: &Path, name: &str) -> Result<Option<Vec<u8>>> {
+        let note = match self {
+            Self::Kernel => unless_gone(xattr::get(folder, attribute(name))).map(Option::flatten),
+            Self::Mock => unless_gone(fs::read(folder.join(attribute(name)))),
+        };
+        note.with_context(|| format!("cannot read {} of {}", attribute(name), folder.display()))
+    }
+
+    pub(super) fn set_note(self, folder: &Path, name: &str, bytes: &[u8]) -> Result<()> {
+        let written = match self {
+            Self::Kernel => xattr::set(folder, attribute(name), bytes),
+            Self::Mock => mock::replace(&folder.join(attribute(name)), bytes),
+        };
+        written.with_context(|| format!("cannot set {} on {}", attribute(name), folder.display()))
+    }
+
+    pub(super) fn remove_note(self, folder: &Path, name: &str) -> Result<()> {
+        let removed = match self {
+            Self::Kernel => xattr::remove(folder, attribute(name)),
+            Self::Mock => fs::remove_file(folder.join(attribute(name))),
+        };
+        match removed {
+            Err(error) if error.raw_os_error() == Some(libc::ENODATA) => Ok(()),
+            outcome => unless_gone(outcome)
+                .map(drop)
+                .with_context(|| format!("cannot remove {} from {}", attribute(name), folder.display())),
+        }
+    }
+}
+
+/// Only a process with `CAP_SYS_ADMIN` can read or write the `trusted` namespace.
+fn attribute(name: &str) -> String {
+    format!("trusted.gpufence.{name}")
+}
+
+fn write_rule(folder: &Path, change: Change) -> cgroups_rs::fs::error::Result<()> {
+    let devices = DevicesController::new(folder.to_owned(), folder.to_owned());
+    let (Change::Allow(rule) | Change::Deny(rule)) = change else {
+        return devices.deny_device(DeviceType::All, -1, -1, &DevicePermissions::all());
+    };
+    let write =
+        if change == Change::Allow(rule) { DevicesController::allow_device } else { DevicesController::deny_device };
+    let kind = if rule.target.block { DeviceType::Block } else { DeviceType::Char };
+    let number = |number: Option<u32>| number.map_or(-1, i64::from);
+    write(
+        &devices,
+        kind,
+        number(rule.target.major),
+        number(rule.target.minor),
+        &DevicePermissions::from_str(&rule.letters())?,
+    )
+}
+
+/// The system's own error, from inside one of cgroups-rs.
+pub(super) fn cause_of(error: &cgroups_rs::fs::error::Error) -> anyhow::Error {
+    anyhow!("{}", std::error::Error::source(error).unwrap_or(error))
+}
+
+/// Writes a control file, and never makes one.
+pub(super) fn put(file: &Path, value: &str) -> Result<()> {
+    let written = OpenOptions::new().write(true).open(file).and_then(|mut file| file.write_all(value.as_bytes()));
+    written.with_context(|| format!("cannot write {value:?} to {}", file.display()))
+}
+
+/// `None` if the file or its cgroup is gone. A file that was open when its cgroup went gives `ENODEV`.
+pub(super) fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+pub(crate) fn inode(folder: &Path) -> Option<u64> {
+    fs::metadata(folder).ok().filter(fs::Metadata::is_dir).map(|metadata| metadata.ino())
+}
+
+/// Whether a cgroup is there. Failing to look is not the same as finding nothing.
+pub(crate) fn is_there(folder: &Path) -> bool {
+    !matches!(folder.try_exists(), Ok(false))
+}
+
+pub(super) fn children(folder: &Path) -> Result<Vec<PathBuf>> {
+    let read = || -> io::Result<Vec<PathBuf>> {
+        let mut folders = Vec::new();
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                folders.push(entry.path());
+            }
+        }
+        folders.sort();
+        Ok(folders)
+    };
+    Ok(unless_gone(read()).with_context(|| format!("cannot list {}", folder.display()))?.unwrap_or_default())
+}
+
+/// A cgroup and all below it, each after its parent.
+pub(super) fn subtree(top: &Path) -> Result<Vec<PathBuf>> {
+    let mut folders = vec![top.to_owned()];
+    let mut done = 0;
+    while done < folders.len() {
+        folders.extend(children(&folders[done])?);
+        done += 1;
+    }
+    Ok(folders)
+}

@@ -1,0 +1,154 @@
+//! CPU weights and ceilings, the cap on all allocations together, and memory limits.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use cgroups_rs::fs::cpu::CpuController;
+use cgroups_rs::fs::memory::MemController;
+
+use super::layer::{Layer, cause_of, put};
+use super::mounts::Mounts;
+use crate::config::Cgroups;
+use crate::model::{Cgroup, CgroupVersion, Request, Warning};
+
+const PERIOD_US: u64 = 100_000;
+/// The kernel's bounds.
+const LONGEST_PERIOD_US: u64 = 1_000_000;
+const SMALLEST_QUOTA_US: u64 = 1000;
+
+pub(super) struct Limits {
+    /// The hierarchy's folder where each controller is.
+    cpu: Option<PathBuf>,
+    memory: Option<PathBuf>,
+    /// The hierarchy's folder, if it is on v2.
+    unified: Option<PathBuf>,
+    layer: Layer,
+    node_cpus: f64,
+    /// `cpu_percent`, as a fraction.
+    part: f64,
+    strict: bool,
+}
+
+impl Limits {
+    pub(super) fn new(mounts: &Mounts, settings: &Cgroups, node_cpus: f64, warnings: &mut Vec<Warning>) -> Self {
+        let hierarchy = settings.hierarchy();
+        let unified = (mounts.version == CgroupVersion::V2).then(|| hierarchy.below(&mounts.devices));
+        let mut find = |controller: &str, v1_mount: &Option<PathBuf>| match (v1_mount, &unified) {
+            (Some(mount), _) => Some(hierarchy.below(mount)),
+            (None, Some(folder)) => match enable(controller, &mounts.devices, folder) {
+                Ok(enabled) => enabled.then(|| folder.clone()),
+                Err(error) => {
+                    warnings.push(Warning::new("limits_unavailable", format!("no {controller} limits: {error:#}")));
+                    None
+                }
+            },
+            (None, None) => None,
+        };
+        Self {
+            cpu: find("cpu", &mounts.cpu),
+            memory: find("memory", &mounts.memory),
+            unified,
+            layer: mounts.layer,
+            node_cpus,
+            part: f64::from(settings.cpu_percent) / 100.0,
+            strict: settings.strict_cpu,
+        }
+    }
+
+    /// The hierarchy's folders for the cpu and memory limits that apply to a request.
+    pub(super) fn homes(&self, request: &Request) -> [Option<&PathBuf>; 2] {
+        [
+            self.cpu.as_ref().filter(|_| request.cpus.is_some() || self.part < 1.0),
+            self.memory.as_ref().filter(|_| request.memory_mib.is_some()),
+        ]
+    }
+
+    pub(super) fn folders(&self) -> impl Iterator<Item = &PathBuf> {
+        self.cpu.iter().chain(&self.memory)
+    }
+
+    /// A v2 hierarchy that has been made anew has to hand its controllers down again.
+    pub(super) fn enable_again(&self, mount: &Path) -> Result<()> {
+        for (controller, home) in [("cpu", &self.cpu), ("memory", &self.memory)] {
+            if let Some(folder) = home.as_ref().filter(|_| *home == self.unified) {
+                enable(controller, mount, folder)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Caps all allocations together. 100% lifts what an earlier run set.
+    pub(super) fn cap(&self) -> Result<()> {
+        if self.part < 1.0 {
+            let folder = self.cpu.as_ref().context("cgroups.cpu_percent needs a cpu controller")?;
+            self.layer.make_all(folder)?;
+            return ceiling(folder, self.cpu == self.unified, Some(self.node_cpus * self.part));
+        }
+        self.cpu
+            .iter()
+            .filter(|folder| folder.is_dir())
+            .try_for_each(|folder| ceiling(folder, self.cpu == self.unified, None))
+    }
+
+    pub(super) fn apply(&self, cgroup: &Cgroup, request: &Request) -> Result<()> {
+        self.apply_cpu(cgroup, request)?;
+        if let Some((folder, mib)) = cgroup.memory.as_ref().zip(request.memory_mib) {
+            let memory = MemController::new(folder.clone(), folder.clone(), is_v2(cgroup, folder));
+            let written = memory.set_limit((mib << 20) as i64).map_err(|error| cause_of(&error));
+            written.with_context(|| format!("cannot limit {} to {mib} MiB", folder.display()))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn apply_cpu(&self, cgroup: &Cgroup, request: &Request) -> Result<()> {
+        let Some((folder, cpus)) = cgroup.cpu.as_ref().zip(request.cpus) else { return Ok(()) };
+        let v2 = is_v2(cgroup, folder);
+        let weight = if v2 { (cpus * 100.0).clamp(1.0, 10_000.0) } else { (cpus * 1024.0).clamp(2.0, 262_144.0) };
+        let written = CpuController::new(folder.clone(), folder.clone(), v2).set_shares(weight.round() as u64);
+        written
+            .map_err(|error| cause_of(&error))
+            .with_context(|| format!("cannot set the CPU weight of {}", folder.display()))?;
+        ceiling(folder, v2, self.strict.then_some(cpus * self.part))
+    }
+}
+
+fn is_v2(cgroup: &Cgroup, folder: &Path) -> bool {
+    cgroup.version == CgroupVersion::V2 && folder == cgroup.path
+}
+
+fn ceiling(folder: &Path, v2: bool, cpus: Option<f64>) -> Result<()> {
+    let cpu = CpuController::new(folder.to_owned(), folder.to_owned(), v2);
+    let written = match cpus {
+        // A kernel without CFS bandwidth control has no such file, and no quota to lift.
+        None if !folder.join(if v2 { "cpu.max" } else { "cpu.cfs_quota_us" }).exists() => Ok(()),
+        None => cpu.set_cfs_quota(-1),
+        Some(cpus) => {
+            let period =
+                if cpus * (PERIOD_US as f64) < SMALLEST_QUOTA_US as f64 { LONGEST_PERIOD_US } else { PERIOD_US };
+            let quota = ((cpus * period as f64).round() as u64).max(SMALLEST_QUOTA_US);
+            cpu.set_cfs_period(period).and_then(|()| cpu.set_cfs_quota(quota as i64))
+        }
+    };
+    written
+        .map_err(|error| cause_of(&error))
+        .with_context(|| format!("cannot set the CPU ceiling of {}", folder.display()))
+}
+
+/// Hands a v2 controller down from the mount to the hierarchy's children. False if the mount lacks it.
+fn enable(controller: &str, mount: &Path, hierarchy: &Path) -> Result<bool> {
+    let lists = |file: &Path| -> Result<bool> {
+        let text = fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
+        Ok(text.split_whitespace().any(|name| name == controller))
+    };
+    if !lists(&mount.join("cgroup.controllers"))? {
+        return Ok(false);
+    }
+    let chain: Vec<&Path> = hierarchy.ancestors().take_while(|folder| folder.starts_with(mount)).collect();
+    for file in chain.iter().rev().map(|folder| folder.join("cgroup.subtree_control")) {
+        if !lists(&file)? {
+            put(&file, &format!("+{controller}"))?;
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,172 @@
+//! The processes in a cgroup: finding, joining and ending them.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
+
+use super::layer::{Layer, children, inode, put, subtree, unless_gone};
+use super::{Fence, mock, probe};
+use crate::model::{Cgroup, CgroupVersion, Member, Pinned};
+use crate::process;
+
+/// After this long, a round of killing gives way to other allocations' rounds.
+const KILL_ROUND: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Default)]
+pub(crate) struct Occupants {
+    /// Those that the agent may signal.
+    pub pids: Vec<u32>,
+    /// Can be true without `pids`: on mock mounts, and while a process is exiting.
+    pub any: bool,
+}
+
+/// The processes in an allocation's own and attached cgroups, and in all below them.
+pub(crate) fn occupants(cgroup: &Cgroup) -> Result<Occupants> {
+    let probes = probe::running();
+    let mut found = Occupants::default();
+    for top in tops(cgroup) {
+        if cgroup.mock {
+            // Only the devices hierarchy says whether a mock cgroup is empty.
+            for folder in subtree(top)?.iter().filter(|_| !cgroup.companions.iter().any(|companion| companion == top)) {
+                let (pids, any) = mock::prune(folder, |_| false)?;
+                found.pids.extend(pids);
+                found.any |= any;
+            }
+            continue;
+        }
+        for folder in subtree(top)? {
+            found.pids.extend(processes(&folder)?.into_iter().filter(|pid| !probes.contains(pid)));
+        }
+        // A listing can miss a process that moves, or forks and exits. v2 keeps a count that cannot.
+        if found.pids.is_empty() && probes.is_empty() {
+            found.any |=
+                fs::read_to_string(top.join("cgroup.events")).is_ok_and(|events| events.contains("populated 1"));
+        }
+    }
+    found.pids.sort_unstable();
+    found.pids.dedup();
+    found.any |= !found.pids.is_empty();
+    // A process of another pid namespace is listed as 0.
+    found.pids.retain(|pid| *pid != 0);
+    Ok(found)
+}
+
+/// Its own folders, and the attached cgroups that have not been replaced by others of their names.
+fn tops(cgroup: &Cgroup) -> impl Iterator<Item = &Path> {
+    let attached = cgroup.attached.iter().filter(|attached| inode(&attached.path) == Some(attached.inode));
+    cgroup.folders().chain(attached.map(|attached| attached.path.as_path()))
+}
+
+fn processes(folder: &Path) -> Result<Vec<u32>> {
+    let file = folder.join("cgroup.procs");
+    let text = match unless_gone(fs::read_to_string(&file)) {
+        // A threaded v2 cgroup: the domain above it lists its processes.
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => None,
+        text => text.with_context(|| format!("cannot read {}", file.display()))?,
+    };
+    Ok(text.unwrap_or_default().lines().map(str::parse).collect::<Result<_, _>>()?)
+}
+
+pub(crate) fn terminate(cgroup: &Cgroup) -> Result<()> {
+    occupants(cgroup)?.pids.into_iter().for_each(|pid| process::send(pid, Signal::SIGTERM));
+    Ok(())
+}
+
+/// Sends SIGKILL until no new process turns up. It does not wait for them to end.
+pub(crate) fn kill(cgroup: &Cgroup) -> Result<()> {
+    let mut pids = occupants(cgroup)?.pids;
+    let mut freezers: Vec<&Path> = Vec::new();
+    if !cgroup.mock && pids.iter().all(|pid| process::may_signal(*pid)) {
+        // Both outrun any fork bomb. The loop below needs neither: a process with SIGKILL pending cannot fork.
+        let killed = tops(cgroup).filter(|top| put(&top.join("cgroup.kill"), "1").is_ok()).count();
+        if killed == 0 || cgroup.version == CgroupVersion::V1 {
+            freezers.extend(cgroup.folders().filter(|folder| put(&folder.join("freezer.state"), "FROZEN").is_ok()));
+        }
+    }
+    let (mut seen, began) = (HashSet::new(), Instant::now());
+    let outcome = loop {
+        pids.retain(|pid| seen.insert(*pid));
+        pids.iter().for_each(|pid| process::send(*pid, Signal::SIGKILL));
+        if pids.is_empty() || began.elapsed() > KILL_ROUND {
+            break Ok(());
+        }
+        match occupants(cgroup) {
+            Ok(now) => pids = now.pids,
+            Err(error) => break Err(error),
+        }
+    };
+    // A process that v1 has frozen dies only when it thaws, also one that its job had paused.
+    for freezer in freezers {
+        for folder in subtree(freezer).unwrap_or_else(|_| vec![freezer.to_owned()]) {
+            let _ = put(&folder.join("freezer.state"), "THAWED");
+        }
+    }
+    outcome
+}
+
+impl Fence {
+    /// The cgroups that a process is in, as folders.
+    pub(crate) fn whereabouts(&self, pid: u32) -> Vec<PathBuf> {
+        let mut folders = self.mounts.whereabouts(pid);
+        if self.mounts.layer == Layer::Mock {
+            let has = |folder: &PathBuf| {
+                mock::joined(folder)
+                    .is_ok_and(|joined| joined.iter().any(|process| process.pid == pid && process::is_alive(*process)))
+            };
+            folders.extend(children(&self.hierarchy).unwrap_or_default().into_iter().filter(has));
+        }
+        folders
+    }
+
+    /// Notes where a process is, so that it can be put back.
+    pub(crate) fn member(&self, cgroup: &Cgroup, process: Pinned) -> Member {
+        let homes =
+            cgroup.folders().filter(|_| !cgroup.mock).filter_map(|folder| self.mounts.beside(process.pid, folder));
+        Member { process, homes: homes.collect() }
+    }
+
+    /// Moves a process in, which can take some milliseconds.
+    pub(crate) fn join(&self, cgroup: &Cgroup, process: Pinned) -> Result<()> {
+        let pid = process.pid;
+        // The fence comes last: systemd would move a process that it still counts as its own back out.
+        for folder in cgroup.folders().rev() {
+            ensure!(process::is_alive(process), "process {pid} has ended");
+            if cgroup.mock {
+                mock::join(folder, process)?;
+                continue;
+            }
+            put(&folder.join("cgroup.procs"), &pid.to_string())?;
+        }
+        // Joining a zombie succeeds, and joins nothing.
+        let inside =
+            cgroup.mock || self.mounts.beside(pid, &cgroup.path).is_some_and(|folder| folder.starts_with(&cgroup.path));
+        ensure!(
+            inside && process::is_alive(process),
+            "process {pid} is not in {} after joining it",
+            cgroup.path.display()
+        );
+        Ok(())
+    }
+
+    /// Puts a process back where it was, as far as it has been moved.
+    pub(crate) fn send_home(&self, cgroup: &Cgroup, member: &Member) -> Result<()> {
+        let pid = member.process.pid;
+        if cgroup.mock {
+            return cgroup
+                .folders()
+                .try_for_each(|folder| mock::prune(folder, |process| process == member.process).map(drop));
+        }
+        for home in &member.homes {
+            let moved =
+                self.mounts.beside(pid, home).is_some_and(|now| cgroup.folders().any(|folder| now.starts_with(folder)));
+            if moved && process::is_alive(member.process) {
+                put(&home.join("cgroup.procs"), &pid.to_string())?;
+            }
+        }
+        Ok(())
+    }
+}
