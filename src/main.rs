@@ -1,11 +1,22 @@
 //! The `gpufence` binary: the agent, and the commands that talk to it.
-#![allow(dead_code, unused_imports)]
 
+mod agent;
+mod api;
+mod cli;
+#[allow(dead_code, reason = "the library exports the rest")]
 mod client;
 mod config;
+mod fence;
 mod gpu;
 mod ledger;
 mod model;
+mod process;
+mod store;
+#[cfg(test)]
+mod testing;
+#[allow(dead_code, unused_imports, reason = "the library exports the rest")]
 mod wire;
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

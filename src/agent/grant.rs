@@ -1,0 +1,173 @@
+//! A grant: record the intent, make the cgroup, fence it, read it back, label it, join, record it as
+//! active, answer. A failure at any step undoes them all.
+
+use super::core::{Core, Reply};
+use super::{Agent, Caller, Made, failed, gpu_name, join, now};
+use crate::fence;
+use crate::ledger::Ledger;
+use crate::model::{AllocationId, Code, Member, Phase, Refusal, ReleaseReason, Request, Role};
+use crate::process;
+
+struct Application {
+    id: AllocationId,
+    caller: Caller,
+    request: Request,
+    gpu_names: Option<Vec<String>>,
+    /// Jobs that have just ended have had their chance to make room.
+    looked_again: bool,
+}
+
+impl Agent {
+    pub(crate) async fn allocate(&self, caller: Caller, id: AllocationId, request: Request) -> Result<Made, Refusal> {
+        caller.may_allocate()?;
+        request.check()?;
+        let gpu_names = request.gpu_ids.as_ref().map(|names| names.iter().map(|name| gpu_name(name)).collect());
+        let application = Application { id: id.clone(), caller, request, gpu_names, looked_again: false };
+        self.ask_about(id, move |core, _, reply| core.apply(application, reply)).await
+    }
+}
+
+impl Core {
+    fn apply(&mut self, application: Application, reply: Reply<Made>) {
+        let id = application.id.clone();
+        let outcome = match self.record(&id) {
+            Ok(record) => {
+                let repeat = Ledger::check_repeat(&record, &application.caller, &application.request);
+                return self.answer(reply, repeat.map(|()| Made { record, is_new: false }));
+            }
+            Err(refusal) if refusal.code == Code::NotFound => self.admit(&application),
+            Err(refusal) => Err(refusal),
+        };
+        match outcome {
+            Ok(()) if self.ledger.record(&id).is_some_and(|record| record.phase == Phase::Queued) => {
+                let saved = self.save().inspect_err(|_| self.ledger.withdraw(&id));
+                self.conclude(&id, saved, Some(reply));
+            }
+            Ok(()) => self.prepare(&id, Some(reply)),
+            Err(refusal)
+                if matches!(refusal.code, Code::InsufficientGpus | Code::LimitReached) && !application.looked_again =>
+            {
+                let freeing = self.look_at_holders();
+                let application = Application { looked_again: true, ..application };
+                let again = move |core: &mut Core| core.when_idle(&id, Box::new(|core| core.apply(application, reply)));
+                match freeing {
+                    Some(other) => self.when_idle(&other, Box::new(again)),
+                    None => again(self),
+                }
+            }
+            Err(refusal) => self.answer(reply, Err(refusal)),
+        }
+    }
+
+    fn admit(&mut self, application: &Application) -> Result<(), Refusal> {
+        let Application { id, caller, request, gpu_names, .. } = application;
+        if let Some(pid) = caller.pid.filter(|_| caller.role == Role::User)
+            && let Some(inside) = self.ledger.allocation_at(&self.agent.fence.whereabouts(pid))
+        {
+            return Err(
+                Code::Forbidden.because(format!("you are inside the allocation {inside}, and get no other from there"))
+            );
+        }
+        let mut members: Vec<Member> = Vec::new();
+        for pid in &request.pids {
+            let process = self.joinable(caller, *pid)?;
+            join::check_free(&self.agent, &self.ledger, process, id)?;
+            if !members.iter().any(|member| member.process == process) {
+                members.push(Member { process, homes: Vec::new() });
+            }
+        }
+        // Whoever waits goes first, so that a refusal never names an entry that could have started.
+        self.promote();
+        self.ledger.admit(id.clone(), caller, request.clone(), gpu_names.as_deref(), members, now())
+    }
+
+    /// Starts the grants whose turn has come.
+    pub(super) fn promote(&mut self) {
+        while !self.keeper.is_failing()
+            && let Some(id) = self.ledger.promote()
+        {
+            self.prepare(&id, None);
+        }
+    }
+
+    /// Takes a preparing record to active, or undoes it.
+    fn prepare(&mut self, id: &AllocationId, reply: Option<Reply<Made>>) {
+        let record = match self.make_cgroup(id).and_then(|()| self.record(id)) {
+            Ok(record) if !record.members.is_empty() => record,
+            outcome => return self.activate(id, outcome.map(drop), reply),
+        };
+        self.busy.insert(id.clone(), Vec::new());
+        let (ledger, id) = (self.ledger.clone(), id.clone());
+        self.mover.run(
+            move |agent| {
+                record.members.iter().try_for_each(|member| join::move_in(agent, &ledger, &record, member.process))
+            },
+            move |core, joined| {
+                core.activate(&id, joined, reply);
+                core.idle(&id);
+            },
+        );
+    }
+
+    fn make_cgroup(&mut self, id: &AllocationId) -> Result<(), Refusal> {
+        let (agent, inventory, record) = (self.agent.clone(), self.inventory.clone(), self.record(id)?);
+        let cgroup = agent.fence.plan(id, &record.request);
+        if fence::is_there(&cgroup.path) {
+            return Err(Code::IdInUse.because(format!("the cgroup {} exists already", cgroup.path.display())));
+        }
+        let living = record.members.iter().filter(|member| process::is_alive(member.process));
+        let members: Vec<Member> = living.map(|member| agent.fence.member(&cgroup, member.process)).collect();
+        if members.is_empty() && !record.members.is_empty() {
+            return Err(Code::InvalidRequest.because("the processes in pids have ended"));
+        }
+        self.ledger.intend(id, cgroup.clone(), members);
+        self.save()?;
+        agent.fence.make(&cgroup, &record.policy(&inventory.classes), &record.request).map_err(failed)?;
+        fence::write_record(&cgroup, &*self.record(id)?).map_err(failed)
+    }
+
+    fn activate(&mut self, id: &AllocationId, so_far: Result<(), Refusal>, reply: Option<Reply<Made>>) {
+        let outcome = so_far.and_then(|()| {
+            self.ledger.activate(id, now());
+            self.save()
+        });
+        if let Err(refusal) = &outcome {
+            tracing::warn!(allocation = %id, cause = ?refusal.detail, "a grant failed, and is undone");
+            self.undo(id);
+            // One that waited has nobody to tell. It keeps its place only if the store is to blame.
+            match refusal.code {
+                Code::StoreUnavailable => {}
+                Code::InvalidRequest => self.ledger.release(id, ReleaseReason::Exited, None, now()),
+                _ => self.ledger.release(id, ReleaseReason::EnforcementFailed, None, now()),
+            }
+        }
+        self.conclude(id, outcome, reply);
+    }
+
+    fn conclude(&mut self, id: &AllocationId, outcome: Result<(), Refusal>, reply: Option<Reply<Made>>) {
+        let made = outcome.and_then(|()| self.record(id)).map(|record| Made { record, is_new: true });
+        if let Ok(Made { record, .. }) = &made {
+            let gpus: Vec<u32> = record.gpus.iter().map(|grant| grant.index).collect();
+            let what = if record.phase == Phase::Queued { "queued" } else { "granted" };
+            tracing::info!(allocation = %id, owner = ?record.owner.as_ref().map(ToString::to_string), ?gpus, "{what}");
+        }
+        if let Some(reply) = reply {
+            self.answer(reply, made);
+        }
+    }
+
+    /// Takes back a half-made grant. If processes stay behind in it, so do its GPUs, until they end.
+    pub(super) fn undo(&mut self, id: &AllocationId) {
+        let Some(record) = self.ledger.record(id).cloned() else { return };
+        let cleared = record.cgroup.as_ref().map_or(Ok(true), |cgroup| {
+            let sent: Vec<_> = record.members.iter().map(|member| self.agent.fence.send_home(cgroup, member)).collect();
+            sent.into_iter().collect::<anyhow::Result<()>>()?;
+            // On mock mounts a half-made folder has no `tasks`, and would count as occupied for good.
+            anyhow::Ok(fence::occupants(cgroup)?.pids.is_empty() && fence::remove(cgroup)?)
+        });
+        match self.report(format_args!("/{id}"), "release_failed", cleared) {
+            Some(true) => self.ledger.undo(id),
+            _ => self.ledger.release(id, ReleaseReason::EnforcementFailed, None, now()),
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Joining processes to an allocation.
+
+use std::sync::Arc;
+
+use super::core::Core;
+use super::{Agent, Caller, failed, wrong_state};
+use crate::ledger::Ledger;
+use crate::model::{AllocationId, Code, Phase, Pinned, Record, Refusal};
+use crate::process;
+
+impl Agent {
+    pub(crate) async fn join(&self, caller: Caller, id: AllocationId, pid: u32) -> Result<Arc<Record>, Refusal> {
+        self.ask_about(id, move |core, id, reply| {
+            let checked =
+                core.active(&caller, id, "joined").and_then(|record| Ok((record, core.joinable(&caller, pid)?)));
+            let (record, process) = match checked {
+                Ok(checked) => checked,
+                Err(refusal) => return core.answer(reply, Err(refusal)),
+            };
+            let (ledger, id) = (core.ledger.clone(), id.clone());
+            core.mover.run(
+                move |agent| move_in(agent, &ledger, &record, process),
+                move |core, joined| {
+                    let record = joined.and_then(|()| {
+                        core.ledger.note_processes(&id);
+                        core.record(&id)
+                    });
+                    core.answer(reply, record);
+                },
+            );
+        })
+        .await
+    }
+}
+
+impl Core {
+    /// An allocation that `caller` manages, if it is active.
+    pub(super) fn active(&self, caller: &Caller, id: &AllocationId, what: &str) -> Result<Arc<Record>, Refusal> {
+        let record = self.managed(caller, id)?;
+        if record.phase == Phase::Active { Ok(record) } else { Err(wrong_state(&record, what)) }
+    }
+
+    pub(super) fn joinable(&self, caller: &Caller, pid: u32) -> Result<Pinned, Refusal> {
+        let identity = process::identify(pid)?;
+        self.ledger.may_act_as(caller, &identity.uids)?;
+        Ok(identity.process)
+    }
+}
+
+/// Refuses a process that is in another allocation. True if it is in this one already.
+pub(super) fn check_free(agent: &Agent, ledger: &Ledger, process: Pinned, id: &AllocationId) -> Result<bool, Refusal> {
+    match ledger.allocation_at(&agent.fence.whereabouts(process.pid)) {
+        Some(other) if other != id => {
+            Err(Code::WrongState.because(format!("process {} is in the allocation {other}", process.pid)))
+        }
+        inside => Ok(inside.is_some()),
+    }
+}
+
+/// Moves a process in, or else leaves it where it was. For the mover.
+pub(super) fn move_in(agent: &Agent, ledger: &Ledger, record: &Record, process: Pinned) -> Result<(), Refusal> {
+    let cgroup = record.cgroup.as_ref().ok_or_else(|| wrong_state(record, "joined"))?;
+    if check_free(agent, ledger, process, &record.id)? {
+        return Ok(());
+    }
+    let member = agent.fence.member(cgroup, process);
+    agent.fence.join(cgroup, process).map_err(|error| {
+        let _ = agent.fence.send_home(cgroup, &member);
+        if process::is_alive(process) {
+            failed(error)
+        } else {
+            Code::InvalidRequest.because(format!("process {} has ended", process.pid))
+        }
+    })
+}

@@ -1,0 +1,179 @@
+//! From credentials to a caller and its role.
+
+use std::ffi::CString;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use axum::http::{HeaderMap, header};
+use nix::unistd::{Group, Uid, User, geteuid, getgrouplist};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{RootCertStore, ServerConfig};
+use tokio::net::unix::UCred;
+use tokio_rustls::TlsAcceptor;
+use x509_parser::extensions::GeneralName;
+
+use crate::agent::{Caller, blocking};
+use crate::config::{ApiClient, Config, Tls, TokenDigest};
+use crate::model::{Code, Owner, Refusal, Role};
+use crate::process;
+
+/// What the kernel, or a TLS handshake, says of the other end of a connection.
+#[derive(Clone)]
+pub(super) enum Peer {
+    Local(UCred),
+    /// With the DNS and URI names of its verified certificate, and the authorities that verified it.
+    Remote {
+        names: Arc<[String]>,
+        verified_by: Arc<[CertificateDer<'static>]>,
+    },
+}
+
+/// The settings that SIGHUP reloads.
+pub(super) struct Access {
+    clients: Vec<ApiClient>,
+    anonymous_read: bool,
+    group: String,
+    pub tls: Option<TlsAcceptor>,
+    pub client_cas: Arc<[CertificateDer<'static>]>,
+}
+
+impl Access {
+    pub(super) fn new(settings: &Config) -> Result<Self> {
+        let api = &settings.api;
+        let client_cas = api
+            .tls
+            .iter()
+            .filter_map(|tls| tls.client_ca.as_deref())
+            .map(certificates)
+            .next()
+            .transpose()?
+            .unwrap_or_default();
+        Ok(Self {
+            clients: api.clients.clone(),
+            anonymous_read: api.anonymous_read,
+            group: settings.users.group.clone(),
+            tls: api.tls.as_ref().map(|tls| acceptor(tls, &client_cas)).transpose()?,
+            client_cas: client_cas.into(),
+        })
+    }
+
+    pub(super) async fn caller(self: Arc<Self>, peer: &Peer, headers: &HeaderMap) -> Result<Caller, Refusal> {
+        match peer {
+            // The user database may be remote and slow, and root must not depend on it.
+            Peer::Local(peer) if peer.uid() == 0 => Ok(local(peer, "root", Role::Admin)),
+            Peer::Local(peer) => {
+                let peer = *peer;
+                Ok(blocking(move || local(&peer, &process::user_name(peer.uid()), self.local_role(&peer))).await)
+            }
+            Peer::Remote { names, verified_by } => {
+                let still_trusted = verified_by.iter().all(|authority| self.client_cas.contains(authority));
+                self.remote(if still_trusted { names } else { &[] }, headers)
+            }
+        }
+    }
+
+    fn local_role(&self, peer: &UCred) -> Role {
+        if peer.uid() == geteuid().as_raw() {
+            return Role::Admin;
+        }
+        let Ok(Some(group)) = Group::from_name(&self.group) else { return Role::Read };
+        // The database knows of a member who has not logged in again yet.
+        let listed = || {
+            let user = User::from_uid(Uid::from_raw(peer.uid())).ok()??;
+            Some(getgrouplist(&CString::new(user.name).ok()?, user.gid).ok()?.contains(&group.gid))
+        };
+        // A process can have groups that the database does not give its user, as a service's can.
+        let carried = || {
+            let status = process::open(peer.pid()? as u32)?.status().ok()?;
+            Some(status.euid == peer.uid() && status.groups.contains(&group.gid.as_raw()))
+        };
+        if peer.gid() == group.gid.as_raw() || carried() == Some(true) || listed() == Some(true) {
+            Role::User
+        } else {
+            Role::Read
+        }
+    }
+
+    fn remote(&self, names: &[String], headers: &HeaderMap) -> Result<Caller, Refusal> {
+        let refuse = |detail: &str| Code::Unauthenticated.because(detail);
+        let client = if let Some(value) = headers.get(header::AUTHORIZATION) {
+            let (_, token) = value
+                .to_str()
+                .ok()
+                .and_then(|value| value.split_once(' '))
+                .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+                .ok_or_else(|| refuse("the Authorization header must be: Bearer TOKEN"))?;
+            // The time that comparing digests takes tells nothing about a token.
+            let digest = Some(TokenDigest::of(token.trim()));
+            Some(
+                self.clients
+                    .iter()
+                    .find(|client| client.token_sha256 == digest)
+                    .ok_or_else(|| refuse("the token is not in api.clients"))?,
+            )
+        } else {
+            // DNS names ignore letter case, and the paths of URIs do not.
+            let is_named = |wanted: &String| {
+                names
+                    .iter()
+                    .any(|name| if name.contains(':') { name == wanted } else { name.eq_ignore_ascii_case(wanted) })
+            };
+            self.clients.iter().find(|client| client.cert_name.as_ref().is_some_and(is_named))
+        };
+        let (owner, role) = match client {
+            Some(client) => (Owner::client(&client.name), client.role.0),
+            None if self.anonymous_read => (Owner::anonymous(), Role::Read),
+            None if names.is_empty() => return Err(refuse("send a bearer token or a client certificate")),
+            None => return Err(refuse("no name of the client certificate is in api.clients")),
+        };
+        Ok(Caller { owner, role, uid: None, pid: None })
+    }
+}
+
+fn local(peer: &UCred, name: &str, role: Role) -> Caller {
+    Caller { owner: Owner::user(name), role, uid: Some(peer.uid()), pid: peer.pid().map(|pid| pid as u32) }
+}
+
+/// The DNS and URI subject alternative names of a certificate.
+pub(super) fn names(certificate: &CertificateDer<'_>) -> Vec<String> {
+    let Ok((_, certificate)) = x509_parser::parse_x509_certificate(certificate) else { return Vec::new() };
+    let Ok(Some(extension)) = certificate.subject_alternative_name() else { return Vec::new() };
+    let text = |name: &GeneralName<'_>| match name {
+        GeneralName::DNSName(name) | GeneralName::URI(name) => Some((*name).to_owned()),
+        _ => None,
+    };
+    extension.value.general_names.iter().filter_map(text).collect()
+}
+
+fn acceptor(tls: &Tls, client_cas: &[CertificateDer<'static>]) -> Result<TlsAcceptor> {
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let verifier = if client_cas.is_empty() {
+        WebPkiClientVerifier::no_client_auth()
+    } else {
+        let mut roots = RootCertStore::empty();
+        client_cas
+            .iter()
+            .try_for_each(|authority| roots.add(authority.clone()))
+            .context("cannot use api.tls.client_ca")?;
+        // Callers with tokens, and health checks, come without a certificate.
+        WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).allow_unauthenticated().build()?
+    };
+    let key = PrivateKeyDer::from_pem_file(&tls.key)
+        .with_context(|| format!("cannot read a private key from {}", tls.key.display()))?;
+    let config = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(certificates(&tls.cert)?, key);
+    Ok(Arc::new(config.with_context(|| format!("cannot use {} with {}", tls.cert.display(), tls.key.display()))?)
+        .into())
+}
+
+fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let read = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let chain = read.with_context(|| format!("cannot read certificates from {}", file.display()))?;
+    ensure!(!chain.is_empty(), "{} has no PEM certificate", file.display());
+    Ok(chain)
+}

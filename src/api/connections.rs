@@ -1,0 +1,96 @@
+//! A bound on open connections, under which nobody can crowd out anybody else.
+//!
+//! Each caller has a pool, and all who have not shown credentials share one. When a pool is full its
+//! own oldest connection is closed, so a newcomer always gets in.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::Notify;
+
+use crate::model::Owner;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Pool {
+    Anonymous,
+    Local(u32),
+    Client(Owner),
+}
+
+pub(super) struct Connections {
+    pools: Mutex<HashMap<Pool, BTreeMap<u64, Arc<Notify>>>>,
+    serial: AtomicU64,
+    /// The process's limit on descriptors.
+    descriptors: usize,
+}
+
+impl Connections {
+    pub(super) fn new(descriptors: usize) -> Arc<Self> {
+        Arc::new(Self { pools: Mutex::default(), serial: AtomicU64::new(0), descriptors })
+    }
+
+    pub(super) fn admit(self: &Arc<Self>, pool: Pool) -> Arc<Seat> {
+        let seat = Seat {
+            all: self.clone(),
+            pool: Mutex::new(pool.clone()),
+            serial: self.serial.fetch_add(1, Ordering::Relaxed),
+            closed: Arc::default(),
+        };
+        self.enter(pool, &seat);
+        Arc::new(seat)
+    }
+
+    fn enter(&self, pool: Pool, seat: &Seat) {
+        let most = match pool {
+            // Enough to wait on each allocation that the caller can have.
+            Pool::Local(0) | Pool::Client(_) => 4608,
+            Pool::Local(_) | Pool::Anonymous => 512,
+        };
+        let mut pools = self.pools.lock().expect("no panic is survived");
+        let seats = pools.entry(pool).or_default();
+        if seats.len() >= most.min(self.descriptors / 4)
+            && let Some((_, oldest)) = seats.pop_first()
+        {
+            oldest.notify_one();
+        }
+        seats.insert(seat.serial, seat.closed.clone());
+    }
+
+    fn leave(&self, pool: &Pool, serial: u64) {
+        let mut pools = self.pools.lock().expect("no panic is survived");
+        if pools.get_mut(pool).is_some_and(|seats| seats.remove(&serial).is_some() && seats.is_empty()) {
+            pools.remove(pool);
+        }
+    }
+}
+
+/// One connection's place in a pool.
+pub(super) struct Seat {
+    all: Arc<Connections>,
+    pool: Mutex<Pool>,
+    serial: u64,
+    closed: Arc<Notify>,
+}
+
+impl Seat {
+    /// Moves a connection out of the shared pool once it has shown who it is.
+    pub(super) fn claim(&self, owner: &Owner) {
+        let mut pool = self.pool.lock().expect("no panic is survived");
+        if *pool == Pool::Anonymous && *owner != Owner::anonymous() {
+            self.all.leave(&pool, self.serial);
+            *pool = Pool::Client(owner.clone());
+            self.all.enter(pool.clone(), self);
+        }
+    }
+
+    pub(super) async fn taken(&self) {
+        self.closed.notified().await;
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.all.leave(&self.pool.lock().expect("no panic is survived"), self.serial);
+    }
+}

@@ -1,0 +1,115 @@
+//! The parts of a request, checked. Each failure is a problem document.
+
+use std::fmt::Display;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use axum::body::{Bytes, HttpBody};
+use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::http::header;
+use axum::http::request::Parts;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde::Deserializer;
+use serde::de::DeserializeOwned;
+
+use super::Api;
+use super::access::Peer;
+use super::connections::Seat;
+use super::listen::PATIENCE;
+use crate::agent::{Agent, Caller};
+use crate::model::{Code, Refusal};
+
+const MAX_BODY_BYTES: usize = 1 << 20;
+
+/// A known caller, and the agent, which is ready.
+pub(super) struct Call {
+    pub agent: Agent,
+    pub caller: Caller,
+}
+
+impl FromRequestParts<Arc<Api>> for Call {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, Refusal> {
+        // A page in a browser could otherwise use that browser's client certificate.
+        if !parts.method.is_safe() && parts.headers.contains_key(header::ORIGIN) {
+            return Err(Code::Forbidden.because("a write with an Origin header is refused"));
+        }
+        let (peer, seat) = parts.extensions.get::<(Peer, Arc<Seat>)>().expect("each connection has a peer");
+        let caller = api.access().caller(peer, &parts.headers).await?;
+        seat.claim(&caller.owner);
+        Ok(Self { agent: api.agent()?.clone(), caller })
+    }
+}
+
+/// The one variable segment of a path.
+pub(super) struct Segment<T>(pub T);
+
+impl<T: FromStr<Err: Display>> FromRequestParts<Arc<Api>> for Segment<T> {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, Refusal> {
+        let Path(text) = Path::<String>::from_request_parts(parts, api).await.map_err(invalid)?;
+        text.parse().map(Self).map_err(invalid)
+    }
+}
+
+/// The query string.
+pub(super) struct Query<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequestParts<Arc<Api>> for Query<T> {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Arc<Api>) -> Result<Self, Refusal> {
+        strictly(serde_html_form::Deserializer::from_bytes(parts.uri.query().unwrap_or("").as_bytes())).map(Self)
+    }
+}
+
+/// A JSON object, whatever the `Content-Type`. No body at all reads as `{}`.
+pub(super) struct Body<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Body<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, _: &Arc<Api>) -> Result<Self, Refusal> {
+        let bytes = read(request.into_body()).await?;
+        let text = match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
+            b"" => b"{}",
+            // serde would take an array for the fields in their order.
+            text if !text.starts_with(b"{") => return Err(invalid("the body must be a JSON object")),
+            text => text,
+        };
+        let mut json = serde_json::Deserializer::from_slice(text);
+        let value = strictly(&mut json)?;
+        json.end().map(|()| Self(value)).map_err(invalid)
+    }
+}
+
+async fn read(body: axum::body::Body) -> Result<Bytes, Refusal> {
+    let too_large = || Code::TooLarge.because(format!("a body may have {MAX_BODY_BYTES} bytes at most"));
+    if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
+        return Err(too_large());
+    }
+    match tokio::time::timeout(PATIENCE, Limited::new(body, MAX_BODY_BYTES).collect()).await {
+        Ok(Ok(collected)) => Ok(collected.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
+        Ok(Err(error)) => Err(invalid(format!("cannot read the body: {error}"))),
+        Err(_) => Err(invalid(format!("the body did not arrive within {} seconds", PATIENCE.as_secs()))),
+    }
+}
+
+/// Refuses unknown fields. The types themselves accept them, since clients read them in answers.
+fn strictly<'de, T: DeserializeOwned>(input: impl Deserializer<'de>) -> Result<T, Refusal> {
+    let mut unknown = None;
+    let mut note = |path: serde_ignored::Path<'_>| unknown = Some(path.to_string());
+    let value = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(input, &mut note));
+    match unknown {
+        Some(name) => Err(invalid(format!("unknown field {name:?}"))),
+        None => value.map_err(invalid),
+    }
+}
+
+/// Errors quote their input, which can be a megabyte long.
+pub(super) fn invalid(cause: impl Display) -> Refusal {
+    Code::InvalidRequest.because(cause.to_string().chars().take(600).collect::<String>())
+}

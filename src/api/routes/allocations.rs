@@ -1,0 +1,156 @@
+//! Allocations.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use utoipa::{IntoParams, ToSchema};
+
+use crate::api::extract::{Body, Call, Query, Segment, invalid};
+use crate::api::view;
+use crate::model::{Phase, Record, Refusal};
+use crate::wire::{
+    Access, Allocation, AllocationFilter, AllocationId, Allocations, Attach, DeviceCheck, Join, Release, Request,
+    State, Verification,
+};
+
+const MAX_RELEASED_LISTED: usize = 1000;
+const MAX_WAIT_SECONDS: f64 = 3600.0;
+
+pub(super) type Answer = Result<(StatusCode, Json<Allocation>), Refusal>;
+
+pub(super) fn answer(call: &Call, status: StatusCode, record: &Record) -> Answer {
+    Ok((status, Json(view::allocation(&call.agent.snapshot(), record))))
+}
+
+/// Ask for an allocation
+///
+/// It is active only once its fence is in the kernel, its `pids` are inside and its record is stored.
+/// An id is used once: after release it gives `id_in_use` for as long as its record is kept.
+#[utoipa::path(put, path = "/v1/allocations/{id}", tag = "allocations", params(("id" = AllocationId, Path)), request_body = Request, responses(
+    (status = 201, description = "Granted", body = Allocation),
+    (status = 202, description = "Queued", body = Allocation),
+    (status = 200, description = "The same request again: the allocation as it stands", body = Allocation),
+))]
+pub(super) async fn allocate(call: Call, Segment(id): Segment<AllocationId>, Body(request): Body<Request>) -> Answer {
+    let made = call.agent.allocate(call.caller.clone(), id, request).await?;
+    let status = match (made.is_new, made.record.phase) {
+        (false, _) => StatusCode::OK,
+        (true, Phase::Queued) => StatusCode::ACCEPTED,
+        (true, _) => StatusCode::CREATED,
+    };
+    answer(&call, status, &made.record)
+}
+
+/// List allocations
+#[utoipa::path(get, path = "/v1/allocations", tag = "allocations", params(AllocationFilter), responses((status = 200, description = "Those that fit", body = Allocations)))]
+pub(super) async fn list_allocations(
+    call: Call,
+    Query(filter): Query<AllocationFilter>,
+) -> Result<Json<Allocations>, Refusal> {
+    let pair = |label: &String| label.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned()));
+    let labels: Vec<(String, String)> =
+        filter.label.iter().map(pair).collect::<Option<_>>().ok_or_else(|| invalid("label must be key=value"))?;
+    let state = filter.state;
+    let fits = move |record: &Record| {
+        state.is_none_or(|state| view::state(record) == state)
+            && filter
+                .owner
+                .as_deref()
+                .is_none_or(|owner| record.owner.as_ref().is_some_and(|theirs| theirs.as_str() == owner))
+            && labels.iter().all(|(key, value)| record.request.labels.get(key) == Some(value))
+    };
+    let snapshot = call.agent.snapshot();
+    let allocations = if state == Some(State::Released) {
+        let records = call.agent.released(fits, MAX_RELEASED_LISTED).await?;
+        records.iter().rev().map(|record| view::allocation(&snapshot, record)).collect()
+    } else {
+        view::allocations(&snapshot, view::live(&snapshot).filter(|record| fits(record)))
+    };
+    Ok(Json(Allocations { allocations, revision: snapshot.revision }))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum Until {
+    Active,
+    Released,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Wait {
+    /// Holds the answer until the allocation has got this far, or the time is up.
+    #[param(inline)]
+    until: Option<Until>,
+    /// 30 by default.
+    #[param(minimum = 0, maximum = 3600)]
+    wait_seconds: Option<f64>,
+}
+
+/// One allocation, now or once it has got far enough
+#[utoipa::path(get, path = "/v1/allocations/{id}", tag = "allocations", params(("id" = AllocationId, Path), Wait), responses((status = 200, description = "As it stands", body = Allocation)))]
+pub(super) async fn allocation(call: Call, Segment(id): Segment<AllocationId>, Query(wait): Query<Wait>) -> Answer {
+    let seconds = wait.wait_seconds.unwrap_or(30.0);
+    if !(0.0..=MAX_WAIT_SECONDS).contains(&seconds) {
+        return Err(invalid(format!("wait_seconds must be from 0 to {MAX_WAIT_SECONDS}")));
+    }
+    let phase = match wait.until {
+        None => Phase::Queued,
+        Some(Until::Active) => Phase::Active,
+        Some(Until::Released) => Phase::Released,
+    };
+    let record = call.agent.wait(&id, phase, Duration::from_secs_f64(seconds.abs())).await?;
+    answer(&call, StatusCode::OK, &record)
+}
+
+/// Release an allocation
+///
+/// Its GPUs are free once its processes are gone.
+#[utoipa::path(delete, path = "/v1/allocations/{id}", tag = "allocations", params(("id" = AllocationId, Path), Release), responses(
+    (status = 200, description = "Released, now or earlier", body = Allocation),
+    (status = 202, description = "Still occupied; it ends by itself when the last process does", body = Allocation),
+))]
+pub(super) async fn release(call: Call, Segment(id): Segment<AllocationId>, Query(how): Query<Release>) -> Answer {
+    let grace = how.kill.then(|| Duration::from_secs(how.grace_seconds.into()));
+    let record = call.agent.release(call.caller.clone(), id, grace).await?;
+    answer(&call, if record.phase == Phase::Released { StatusCode::OK } else { StatusCode::ACCEPTED }, &record)
+}
+
+/// Join a process
+///
+/// It must join before it opens a GPU. On cgroup v2, this takes it out of its old cgroup's limits.
+#[utoipa::path(post, path = "/v1/allocations/{id}/processes", tag = "allocations", params(("id" = AllocationId, Path)), request_body = Join, responses((status = 200, description = "It is inside", body = Allocation)))]
+pub(super) async fn join(call: Call, Segment(id): Segment<AllocationId>, Body(body): Body<Join>) -> Answer {
+    answer(&call, StatusCode::OK, &*call.agent.join(call.caller.clone(), id, body.pid).await?)
+}
+
+/// Attach an existing cgroup
+///
+/// It gets the same fence, and its processes count as the allocation's. Release lifts the fence and leaves the cgroup.
+#[utoipa::path(post, path = "/v1/allocations/{id}/cgroups", tag = "allocations", params(("id" = AllocationId, Path)), request_body = Attach, responses((status = 200, description = "It is fenced", body = Allocation)))]
+pub(super) async fn attach(call: Call, Segment(id): Segment<AllocationId>, Body(body): Body<Attach>) -> Answer {
+    answer(&call, StatusCode::OK, &*call.agent.attach(call.caller.clone(), id, body.path).await?)
+}
+
+/// Restart the lease
+#[utoipa::path(post, path = "/v1/allocations/{id}/renew", tag = "allocations", params(("id" = AllocationId, Path)), responses((status = 200, description = "With its new expires_at", body = Allocation)))]
+pub(super) async fn renew(call: Call, Segment(id): Segment<AllocationId>) -> Answer {
+    answer(&call, StatusCode::OK, &*call.agent.renew(call.caller.clone(), id).await?)
+}
+
+/// Probe the fence from inside
+#[utoipa::path(post, path = "/v1/allocations/{id}/verify", tag = "allocations", params(("id" = AllocationId, Path)), responses((status = 200, description = "Each GPU node and shared device", body = Verification)))]
+pub(super) async fn verify(call: Call, Segment(id): Segment<AllocationId>) -> Result<Json<Verification>, Refusal> {
+    let access = |allowed: bool| if allowed { Access::Allow } else { Access::Deny };
+    let checks = call.agent.verify(&call.caller, &id).await?.into_iter();
+    let devices: Vec<DeviceCheck> = checks
+        .map(|(device, allowed, is_so)| DeviceCheck {
+            device,
+            expected: access(allowed),
+            actual: access(allowed == is_so),
+        })
+        .collect();
+    Ok(Json(Verification { ok: devices.iter().all(|check| check.expected == check.actual), devices }))
+}

@@ -1,0 +1,51 @@
+//! The routes. Each describes itself for the OpenAPI document.
+
+mod allocations;
+mod events;
+mod launch;
+mod node;
+mod yarn;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::{Method, Uri};
+use utoipa::OpenApi;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::{Api, openapi};
+use crate::model::Code;
+
+pub(super) fn described() -> OpenApiRouter<Arc<Api>> {
+    OpenApiRouter::with_openapi(openapi::Base::openapi())
+        .routes(routes!(node::health))
+        .routes(routes!(node::readiness))
+        .routes(routes!(node::description))
+        .routes(routes!(node::node))
+        .routes(routes!(node::cordon_node))
+        .routes(routes!(node::uncordon_node))
+        .routes(routes!(node::list_gpus))
+        .routes(routes!(node::gpu))
+        .routes(routes!(node::cordon_gpu))
+        .routes(routes!(node::uncordon_gpu))
+        .routes(routes!(allocations::list_allocations))
+        .routes(routes!(allocations::allocate, allocations::allocation, allocations::release))
+        .routes(routes!(allocations::join))
+        .routes(routes!(allocations::attach))
+        .routes(routes!(allocations::renew))
+        .routes(routes!(allocations::verify))
+        .routes(routes!(launch::launch))
+        .routes(routes!(launch::logs))
+        .routes(routes!(events::events))
+        .routes(routes!(yarn::yarn_resource))
+}
+
+pub(super) fn router(api: Arc<Api>) -> Router {
+    Router::from(described())
+        .fallback(async |uri: Uri| Code::NotFound.because(format!("there is no route {}", uri.path())))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            Code::MethodNotAllowed.because(format!("{} does not take {method}", uri.path()))
+        })
+        .with_state(api)
+}

@@ -1,0 +1,111 @@
+//! Finding the agent.
+
+use std::fs;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use clap::Args;
+
+use super::{output, simulate};
+use crate::client::{self, Builder, Client, DEFAULT_SOCKET};
+use crate::wire::Code;
+
+#[derive(Args)]
+#[command(next_help_heading = "Reaching the agent")]
+pub(super) struct Connection {
+    /// The agent's socket or URL [default: the local agent, or else a simulated one]
+    #[arg(long, global = true, env = "GPUFENCE_AGENT", value_name = "SOCKET|URL")]
+    agent: Option<String>,
+    /// A file with the bearer token [default: $GPUFENCE_TOKEN]
+    #[arg(long, global = true, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Trust these certificates, in place of the system's
+    #[arg(long, global = true, value_name = "FILE")]
+    ca: Option<PathBuf>,
+    /// A client certificate
+    #[arg(long, global = true, value_name = "FILE", requires = "key")]
+    cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, global = true, value_name = "FILE", requires = "cert")]
+    key: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+impl Connection {
+    /// A client of an agent that is there, as far as can be told without a request.
+    pub(super) fn client(&self) -> Result<Client> {
+        let address = match self.agent.as_deref().filter(|address| !address.is_empty()) {
+            Some(url) if url.contains("://") => url.to_owned(),
+            Some(socket) => listening(socket.into())?,
+            None => listening(DEFAULT_SOCKET.into()).or_else(|error| {
+                // While the real agent restarts, a job must not get pretended GPUs instead.
+                let simulated = simulate::sockets().into_iter().filter(|_| !Path::new(DEFAULT_SOCKET).exists());
+                simulated.into_iter().find_map(|socket| listening(socket).ok()).ok_or(error)
+            })?,
+        };
+        Ok(self.builder(&address)?.build()?)
+    }
+
+    /// A builder with the credentials that the flags give.
+    pub(super) fn builder(&self, address: &str) -> Result<Builder> {
+        let read = |file: &PathBuf| fs::read(file).with_context(|| format!("cannot read {}", file.display()));
+        let mut builder = Client::builder(address);
+        if let Some(file) = &self.token_file {
+            builder = builder.token(String::from_utf8_lossy(&read(file)?));
+        } else if let Ok(token) = std::env::var("GPUFENCE_TOKEN").map(|token| token.trim().to_owned())
+            && !token.is_empty()
+        {
+            builder = builder.token(token);
+        }
+        if let Some(file) = &self.ca {
+            builder = builder.ca(read(file)?);
+        }
+        if let Some((cert, key)) = self.cert.as_ref().zip(self.key.as_ref()) {
+            builder = builder.identity(&read(cert)?, &read(key)?);
+        }
+        Ok(builder)
+    }
+}
+
+fn listening(socket: PathBuf) -> Result<String> {
+    match UnixStream::connect(&socket) {
+        Ok(_) => Ok(socket.to_string_lossy().into_owned()),
+        Err(error) => Err(output::hint(
+            anyhow::Error::new(error).context(format!("no agent is running at {}", socket.display())),
+            "start it with `sudo systemctl start gpufence`, or try one without GPUs: gpufence serve --simulate 8",
+        )),
+    }
+}
+
+/// Repeats a call while the agent is recovering. Every request is safe to repeat.
+pub(super) fn when_ready<T>(call: impl Fn() -> Result<T, client::Error>) -> Result<T, client::Error> {
+    retry(call, Duration::from_secs(60), |error| error.code() == Some(Code::NotReady))
+}
+
+/// Repeats a call through a restart of the agent, for those who have a place in line to lose.
+pub(super) fn through_restarts<T>(call: impl Fn() -> Result<T, client::Error>) -> Result<T, client::Error> {
+    let passes = |error: &client::Error| {
+        matches!(error, client::Error::Unreachable { .. }) || error.code() == Some(Code::NotReady)
+    };
+    retry(call, Duration::from_secs(600), passes)
+}
+
+fn retry<T>(
+    call: impl Fn() -> Result<T, client::Error>,
+    patience: Duration,
+    passes: fn(&client::Error) -> bool,
+) -> Result<T, client::Error> {
+    let mut failing_since = None;
+    loop {
+        match call() {
+            Err(error) if passes(&error) && failing_since.get_or_insert_with(Instant::now).elapsed() < patience => {
+                std::thread::sleep(Duration::from_millis(200));
+            }
+            outcome => return outcome,
+        }
+    }
+}

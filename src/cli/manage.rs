@@ -1,0 +1,168 @@
+//! The commands that are one call each: `release`, `renew`, `verify`, `cordon` and `uncordon`.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::connect::{Connection, through_restarts, when_ready};
+use super::{output, request};
+use crate::client::{self, Client};
+use crate::wire::{self, AllocationId, Code, Gpu, Node, State};
+
+#[derive(Args)]
+pub(super) struct Release {
+    id: AllocationId,
+    /// End its processes first
+    #[arg(long)]
+    kill: bool,
+    /// With --kill: send SIGTERM, and SIGKILL only after this long
+    #[arg(long, value_name = "DURATION", requires = "kill", value_parser = request::seconds)]
+    grace: Option<u64>,
+    /// Wait until its last process has ended
+    #[arg(long)]
+    wait: bool,
+    /// Succeed if there is no such allocation
+    #[arg(long)]
+    missing_ok: bool,
+}
+
+impl Release {
+    pub(super) fn execute(self, connection: &Connection) -> Result<()> {
+        let (client, id) = (connection.client()?, &self.id);
+        let how = wire::Release { kill: self.kill, grace_seconds: self.grace.unwrap_or(0).try_into()? };
+        let mut allocation = match when_ready(|| client.release(id, how)) {
+            Err(error) if self.missing_ok && error.code() == Some(Code::NotFound) => return Ok(()),
+            outcome => outcome?,
+        };
+        while self.wait && allocation.state != State::Released {
+            allocation = through_restarts(|| client.wait(id, State::Released, Duration::from_secs(60)))?;
+        }
+        match (connection.json, allocation.state) {
+            (true, _) => output::json(&allocation),
+            (_, State::Released) => output::line(format_args!("{id} is released")),
+            _ => output::line(format_args!("{id} is releasing: it keeps its GPUs until its last process has ended")),
+        }
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Renew {
+    id: AllocationId,
+}
+
+impl Renew {
+    pub(super) fn execute(self, connection: &Connection) -> Result<()> {
+        let client = connection.client()?;
+        let allocation = when_ready(|| client.renew(&self.id))?;
+        match (connection.json, allocation.expires_at) {
+            (true, _) => output::json(&allocation),
+            (_, Some(at)) => output::line(format_args!("{} expires at {at:.0}", self.id)),
+            (_, None) => output::line(format_args!("{} does not expire", self.id)),
+        }
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Verify {
+    /// [default: the allocation that this command is in]
+    #[arg(env = "GPUFENCE_ALLOCATION")]
+    id: AllocationId,
+}
+
+impl Verify {
+    pub(super) fn execute(self, connection: &Connection) -> Result<ExitCode> {
+        let client = connection.client()?;
+        let report = when_ready(|| client.verify(&self.id))?;
+        if connection.json {
+            output::json(&report)?;
+        } else {
+            let rows = report
+                .devices
+                .iter()
+                .map(|check| [check.device.to_string(), wire::word(check.expected), wire::word(check.actual)]);
+            output::table(["DEVICE", "EXPECTED", "ACTUAL"], rows)?;
+            let is_open =
+                |check: &wire::DeviceCheck| check.actual == wire::Access::Allow && check.expected != check.actual;
+            output::line(match (report.ok, report.devices.iter().any(is_open)) {
+                (true, _) if !client.allocation(&self.id)?.enforced.devices => {
+                    "ok, on mock mounts: the kernel denies nothing"
+                }
+                (true, _) => "ok: the fence holds",
+                (false, true) => "failed: a GPU that is not granted can be opened",
+                (false, false) => {
+                    "failed: a granted device is denied, by a rule that is not the agent's, on this cgroup or above it"
+                }
+            })?;
+        }
+        Ok(if report.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Cordon {
+    #[command(flatten)]
+    targets: Targets,
+    /// Shown to those who wait
+    #[arg(long)]
+    reason: Option<String>,
+}
+
+impl Cordon {
+    pub(super) fn execute(self, connection: &Connection) -> Result<()> {
+        let reason = self.reason.as_deref();
+        self.targets.apply(
+            connection,
+            "cordoned",
+            |client, gpu| client.cordon(gpu, reason),
+            |client| client.cordon_node(reason),
+        )
+    }
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub(super) struct Targets {
+    /// By id, index, PCI address, major:minor or /dev path
+    #[arg(value_name = "GPU")]
+    gpus: Vec<String>,
+    /// The node as a whole
+    #[arg(long)]
+    all: bool,
+}
+
+impl Targets {
+    pub(super) fn uncordon(self, connection: &Connection) -> Result<()> {
+        self.apply(connection, "uncordoned", Client::uncordon, Client::uncordon_node)
+    }
+
+    fn apply(
+        self,
+        connection: &Connection,
+        done: &str,
+        on_gpu: impl Fn(&Client, &str) -> Result<Gpu, client::Error>,
+        on_node: impl Fn(&Client) -> Result<Node, client::Error>,
+    ) -> Result<()> {
+        let client = connection.client()?;
+        if self.all {
+            let node = when_ready(|| on_node(&client))?;
+            return if connection.json {
+                output::json(&node)
+            } else {
+                output::line(format_args!("{} is {done}", node.name))
+            };
+        }
+        // All are resolved first: clearing a missing card moves the indexes after it.
+        let gpus = self.gpus.iter().map(|name| when_ready(|| client.gpu(name))).collect::<Result<Vec<Gpu>, _>>()?;
+        for gpu in gpus {
+            let changed = on_gpu(&client, gpu.id.as_str())?;
+            if connection.json {
+                output::json(&changed)
+            } else {
+                output::line(format_args!("GPU {} is {done}", gpu.index))
+            }?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+//! Writing to the terminal. Other people's text never reaches it raw.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use comfy_table::{Table, presets};
+use serde::Serialize;
+
+/// An error, and what to do about it.
+#[derive(Debug, thiserror::Error)]
+#[error("{error:#}")]
+pub(super) struct Hinted {
+    error: anyhow::Error,
+    hint: String,
+}
+
+pub(super) fn hint(error: impl Into<anyhow::Error>, hint: impl Into<String>) -> anyhow::Error {
+    Hinted { error: error.into(), hint: hint.into() }.into()
+}
+
+/// Says what failed, and gives the exit status.
+pub(super) fn report(error: &anyhow::Error, status: u8) -> ExitCode {
+    // Whoever was reading has seen enough.
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::from(128 + libc::SIGPIPE as u8);
+    }
+    note(format_args!("error: {error:#}"));
+    if let Some(hinted) = error.downcast_ref::<Hinted>() {
+        note(format_args!("hint: {}", hinted.hint));
+    }
+    ExitCode::from(status)
+}
+
+/// Text with its control characters, and those that reorder it, spelled out.
+pub(super) fn safe(text: impl Display) -> String {
+    let is_unsafe = |c: char| {
+        c.is_control() || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    text.to_string()
+        .chars()
+        .map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}
+
+/// One line on standard output.
+pub(super) fn line(text: impl Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", safe(text))?)
+}
+
+/// One line on standard error.
+pub(super) fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", safe(text));
+}
+
+pub(super) fn json(value: &impl Serialize) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
+}
+
+pub(super) fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows.into_iter().map(|row| row.map(safe)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    Ok(writeln!(io::stdout(), "{}", table.trim_fmt())?)
+}
+
+/// The two largest units: `3h 5m`.
+pub(super) fn span(seconds: i64) -> String {
+    let full = humantime::format_duration(Duration::from_secs(seconds.max(0) as u64)).to_string();
+    full.split(' ').take(2).collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,50 @@
+//! Waiting in line.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use super::connect::{through_restarts, when_ready};
+use super::output;
+use crate::client::{self, Client};
+use crate::wire::{self, Allocation, AllocationFilter, AllocationId, Request, State};
+
+/// Asks, and returns the allocation once it is active. While it waits, it says why.
+pub(super) fn obtain(client: &Client, id: &AllocationId, request: &Request) -> Result<Allocation> {
+    let mut allocation = when_ready(|| client.allocate(id, request))?;
+    let mut told = String::new();
+    while allocation.state == State::Queued {
+        // Only the wait itself has to succeed.
+        if let Ok(news) = describe(client, &allocation)
+            && news != told
+        {
+            output::note(&news);
+            told = news;
+        }
+        allocation = through_restarts(|| client.wait(id, State::Active, Duration::from_secs(2)))?;
+    }
+    if allocation.state != State::Active {
+        bail!(
+            "the allocation {id} ended before it could be used: {}",
+            allocation.release_reason.map(wire::word).unwrap_or_default()
+        );
+    }
+    Ok(allocation)
+}
+
+fn describe(client: &Client, waiting: &Allocation) -> Result<String, client::Error> {
+    let mut held: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for other in
+        client.allocations(&AllocationFilter::default())?.allocations.iter().filter(|other| !other.gpus.is_empty())
+    {
+        let holder = format!("{} ({})", other.owner.as_deref().unwrap_or("adopted"), other.id);
+        held.entry(holder).or_default().extend(other.gpus.iter().map(|gpu| gpu.index.to_string()));
+    }
+    let holders = held.iter().map(|(holder, indexes)| format!("GPU {} held by {holder}", indexes.join(",")));
+    let gpus = client.gpus()?.gpus;
+    let withheld =
+        gpus.iter().filter_map(|gpu| Some(format!("GPU {} {}", gpu.index, wire::word(gpu.withheld.first()?.reason))));
+    let reasons: String = holders.chain(withheld).take(16).map(|reason| format!("; {reason}")).collect();
+    Ok(format!("gpufence: {} is queued at position {}{reasons}", waiting.id, waiting.queue_position.unwrap_or(1)))
+}

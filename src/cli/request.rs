@@ -1,0 +1,110 @@
+//! The flags that make up a request.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use crate::wire::{AllocationId, Request};
+
+#[derive(Args)]
+#[command(next_help_heading = "The request")]
+pub(super) struct RequestFlags {
+    /// How many GPUs [default: 1]
+    #[arg(short, long, value_name = "N")]
+    gpus: Option<u32>,
+    /// Exactly this GPU: an id, index, PCI address, major:minor or /dev path. May repeat
+    #[arg(long, value_name = "GPU", conflicts_with = "gpus", value_delimiter = ',')]
+    gpu: Vec<String>,
+    /// Only GPUs with this in their model name
+    #[arg(long)]
+    model: Option<String>,
+    /// Only GPUs with at least this much memory, as in 40g
+    #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
+    min_gpu_memory: Option<u64>,
+    /// Take only this much of each GPU's memory, beside other shares
+    #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
+    share: Option<u64>,
+    /// A CPU weight; a ceiling too where the node is strict
+    #[arg(long, value_name = "N", value_parser = cpus)]
+    cpus: Option<f64>,
+    /// A memory limit, as in 16g or 512Mi
+    #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
+    memory: Option<u64>,
+    /// End it after this long, as in 90s or 2h
+    #[arg(long, value_name = "DURATION", value_parser = seconds)]
+    time: Option<u64>,
+    /// May repeat
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    label: Vec<(String, String)>,
+    /// The allocation's id [default: a new one]
+    #[arg(long)]
+    id: Option<AllocationId>,
+}
+
+impl RequestFlags {
+    /// A new id starts with `prefix`.
+    pub(super) fn into_request(self, prefix: &str) -> Result<(AllocationId, Request)> {
+        let request = Request {
+            gpu_count: self.gpu.is_empty().then_some(self.gpus.unwrap_or(1)),
+            gpu_ids: Some(self.gpu).filter(|names| !names.is_empty()),
+            model: self.model,
+            min_gpu_memory_mib: self.min_gpu_memory,
+            share_mib: self.share,
+            cpus: self.cpus,
+            memory_mib: self.memory,
+            time_limit_seconds: self.time,
+            labels: self.label.into_iter().collect(),
+            ..Request::default()
+        };
+        let id = match self.id {
+            Some(id) => id,
+            None => format!("{prefix}-{:010x}", getrandom::u64()? >> 24).parse()?,
+        };
+        Ok((id, request))
+    }
+}
+
+/// Suffixes are binary, a bare number is MiB, and a part of a MiB counts as one.
+fn mebibytes(text: &str) -> Result<u64> {
+    let bytes = parse_size::Config::new().with_binary().with_default_factor(1 << 20).parse_size(text);
+    Ok(bytes.context("write a size as in 16g or 512Mi")?.div_ceil(1 << 20))
+}
+
+/// A bare number is seconds, and a part of a second counts as one.
+pub(super) fn seconds(text: &str) -> Result<u64> {
+    let span = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(&text.to_lowercase()));
+    let span = span.context("write a duration as in 90s or 2h")?;
+    Ok(span.as_secs().saturating_add((span.subsec_nanos() > 0).into()))
+}
+
+fn cpus(text: &str) -> Result<f64> {
+    let cpus: f64 = text.parse()?;
+    // JSON would carry these as null, which means no limit.
+    ensure!(cpus.is_finite(), "it is not a number");
+    Ok(cpus)
+}
+
+pub(super) fn pair(text: &str) -> Result<(String, String)> {
+    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).context("write KEY=VALUE")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_binary_in_any_letter_case() {
+        let read = ["16g", "16G", "16GiB", "16GB", "512Mi", "512", "1.5g", "1k"].map(|text| mebibytes(text).unwrap());
+        assert_eq!(read, [16384, 16384, 16384, 16384, 512, 512, 1536, 1]);
+        assert!(mebibytes("lots").is_err());
+    }
+
+    #[test]
+    fn a_capital_m_is_minutes_and_not_months() {
+        assert_eq!(
+            ["90s", "2h", "30M", "45", "1h 30m", "10ms"].map(|text| seconds(text).unwrap()),
+            [90, 7200, 1800, 45, 5400, 1]
+        );
+    }
+}

@@ -1,0 +1,68 @@
+//! `run`: wait for GPUs, join the allocation, and become the command.
+//!
+//! The allocation ends with its last process, so nothing stays behind to clean up. That holds in the
+//! queue too: Ctrl-C ends this process, and the agent drops an entry whose process has ended.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use nix::sys::socket::{getsockopt, sockopt};
+
+use super::connect::Connection;
+use super::request::RequestFlags;
+use super::{output, queue};
+use crate::wire::Request;
+
+/// As `env` has them.
+pub(super) const FAILED: u8 = 125;
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+#[derive(Args)]
+pub(super) struct Run {
+    /// Fail if the GPUs are not free now
+    #[arg(long)]
+    no_wait: bool,
+    /// The command, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    request: RequestFlags,
+}
+
+impl Run {
+    pub(super) fn execute(self, connection: &Connection) -> Result<ExitCode> {
+        let client = connection.client()?;
+        // Anywhere else, this process's pid would name some other process.
+        ensure!(!client.address().contains("://"), "run needs the agent's Unix socket; on another host, use launch");
+        let agent = getsockopt(&UnixStream::connect(client.address())?, sockopt::PeerCredentials)?;
+        ensure!(
+            agent.pid() != 0,
+            "run must be in the agent's pid namespace; attach a container's cgroup with allocate --cgroup"
+        );
+
+        let (id, request) = self.request.into_request("run")?;
+        let request =
+            Request { pids: vec![std::process::id()], queue: !self.no_wait, release_when_empty: true, ..request };
+        let allocation = queue::obtain(&client, &id, &request)?;
+        if allocation.enforced.devices {
+            let cgroups = procfs::process::Process::myself()
+                .and_then(|process| process.cgroups())
+                .context("cannot read /proc/self/cgroup")?;
+            let inside = cgroups.0.iter().any(|cgroup| Path::new(&cgroup.pathname).ends_with(id.as_str()));
+            ensure!(inside, "this process is not inside the fence of {id}, so the command is not run");
+        }
+        let error = Command::new(&self.command[0]).args(&self.command[1..]).envs(&allocation.env).exec();
+        let status = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
+        Ok(output::report(
+            &anyhow::Error::new(error).context(format!("cannot run {}", self.command[0].display())),
+            status,
+        ))
+    }
+}

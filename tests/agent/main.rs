@@ -1,0 +1,6 @@
+//! The agent, seen from outside: on mock mounts, and on the real kernel with cgroup v1 and v2.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod fences;

@@ -1,0 +1,52 @@
+//! Runs the built binary on a scratch host, and watches it from outside.
+//!
+//! Every cgroup is made below the one that the test started in, and removed with its [`Host`].
+#![allow(dead_code, unused_imports, unused_macros, reason = "each test crate uses its own part")]
+
+mod host;
+mod http;
+mod kernel;
+
+use std::time::{Duration, Instant};
+
+pub use host::{BIN, EIGHT, Host, Mode, NOBODY, client, write};
+pub use http::{Caller, free_port, minors};
+pub use kernel::{can_open, is_root, own_cgroup};
+pub use serde_json::{Value, json};
+
+/// Waits for a condition. The deadline is only there to end a test that has failed.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !holds() {
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Says, past the test runner's capture, that a test cannot run here. In CI that is a failure.
+pub fn skip(needs: &str) {
+    use std::io::Write;
+    let name = std::thread::current().name().unwrap_or("a test").to_owned();
+    assert!(std::env::var_os("CI").is_none(), "{name} cannot run: it needs {needs}");
+    std::io::stderr().write_all(format!("skipped {name}: it needs {needs}\n").as_bytes()).unwrap();
+}
+
+/// Runs each named `fn(Host)` as two tests on the real kernel: `v1::name` and `v2::name`.
+macro_rules! on_both_versions {
+    ($($name:ident),* $(,)?) => {
+        on_both_versions!(@ v1 V1 $($name)*);
+        on_both_versions!(@ v2 V2 $($name)*);
+    };
+    (@ $module:ident $mode:ident $($name:ident)*) => {
+        mod $module {$(
+            #[test]
+            fn $name() {
+                if let Some(host) = crate::support::Host::real(crate::support::Mode::$mode) {
+                    super::$name(host);
+                }
+            }
+        )*}
+    };
+}
+pub(crate) use on_both_versions;
