@@ -6,8 +6,10 @@ mod cli;
 #[allow(dead_code, reason = "the library exports the rest")]
 mod client;
 mod config;
+mod doctor;
 mod fence;
 mod gpu;
+mod integrations;
 mod ledger;
 mod model;
 mod process;

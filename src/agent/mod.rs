@@ -16,6 +16,7 @@ mod persist;
 mod reconcile;
 mod release;
 mod start;
+mod usage;
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;

@@ -1,17 +1,28 @@
 //! The commands. `serve` and `teardown` assemble the daemon; the others talk to one over HTTP.
 
 mod allocate;
+mod cdi_hook;
 mod connect;
+mod doctor;
+mod drain;
+mod events;
+mod import_yarn;
+mod kubelet_plugin;
+mod launch;
 mod logging;
+mod logs;
 mod manage;
+mod nodes;
 mod output;
 mod queue;
 mod request;
 mod run;
 mod serve;
 mod simulate;
+mod slurm;
 mod status;
 mod token;
+mod usage;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -54,6 +65,28 @@ enum Command {
     Cordon(manage::Cordon),
     /// Clear a cordon, a recorded fault or a missing card
     Uncordon(manage::Targets),
+    /// Start a command inside an allocation, as another user
+    Launch(launch::Launch),
+    /// Print a launched command's output
+    Logs(logs::Logs),
+    /// Follow changes
+    Events(events::Events),
+    /// Show many agents in one table
+    Nodes(nodes::Nodes),
+    /// Print the settings that match a NodeManager's yarn-site.xml
+    ImportYarn(import_yarn::ImportYarn),
+    /// Show GPU time by owner
+    Usage(usage::Usage),
+    /// Cordon GPUs, and wait until they are free
+    Drain(drain::Drain),
+    /// Check the host, and prove a fence on it
+    Doctor(doctor::Doctor),
+    /// Hooks for Slurm's Prolog, Epilog and health check
+    Slurm(slurm::Slurm),
+    /// Offer the GPUs to Kubernetes, as a device plugin
+    KubeletPlugin(kubelet_plugin::KubeletPlugin),
+    #[command(hide = true)]
+    CdiHook(cdi_hook::CdiHook),
     /// Make a token, and print the settings that admit it
     Token(token::Token),
     /// Remove the agent's cgroups and lift the guard, with the agent stopped and no job left
@@ -90,6 +123,17 @@ fn execute(Cli { command, connection }: Cli) -> Result<ExitCode> {
     match command {
         Command::Run(run) => return run.execute(&connection),
         Command::Verify(verify) => return verify.execute(&connection),
+        Command::Launch(command) => return command.execute(&connection),
+        Command::Logs(command) => return command.execute(&connection),
+        Command::Events(command) => return command.execute(&connection),
+        Command::Nodes(command) => return command.execute(&connection),
+        Command::ImportYarn(command) => return command.execute(&connection),
+        Command::Usage(command) => return command.execute(&connection),
+        Command::Drain(command) => return command.execute(&connection),
+        Command::Doctor(command) => return command.execute(&connection),
+        Command::Slurm(command) => return command.execute(&connection),
+        Command::KubeletPlugin(command) => return command.execute(&connection),
+        Command::CdiHook(command) => return command.execute(&connection),
         Command::Serve(serve) => serve.execute(),
         Command::Allocate(allocate) => allocate.execute(&connection),
         Command::Release(release) => release.execute(&connection),

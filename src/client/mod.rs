@@ -2,6 +2,8 @@
 
 mod builder;
 mod routes;
+mod streams;
+mod usage;
 
 use reqwest::blocking::{RequestBuilder, Response};
 use reqwest::{Method, Url};

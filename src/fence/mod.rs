@@ -13,6 +13,7 @@ mod mock;
 mod mounts;
 mod probe;
 mod table;
+pub(crate) mod trial;
 mod v1;
 mod v2;
 

@@ -1,0 +1,17 @@
+//! `cdi-hook`.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::Args;
+
+use super::connect::Connection;
+
+#[derive(Args)]
+pub(super) struct CdiHook {}
+
+impl CdiHook {
+    pub(super) fn execute(self, _: &Connection) -> Result<ExitCode> {
+        bail!("not built yet")
+    }
+}

@@ -1,0 +1,17 @@
+//! `drain`.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::Args;
+
+use super::connect::Connection;
+
+#[derive(Args)]
+pub(super) struct Drain {}
+
+impl Drain {
+    pub(super) fn execute(self, _: &Connection) -> Result<ExitCode> {
+        bail!("not built yet")
+    }
+}

@@ -1,0 +1,17 @@
+//! `launch`.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::Args;
+
+use super::connect::Connection;
+
+#[derive(Args)]
+pub(super) struct Launch {}
+
+impl Launch {
+    pub(super) fn execute(self, _: &Connection) -> Result<ExitCode> {
+        bail!("not built yet")
+    }
+}

@@ -1,0 +1,17 @@
+//! `nodes`.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::Args;
+
+use super::connect::Connection;
+
+#[derive(Args)]
+pub(super) struct Nodes {}
+
+impl Nodes {
+    pub(super) fn execute(self, _: &Connection) -> Result<ExitCode> {
+        bail!("not built yet")
+    }
+}

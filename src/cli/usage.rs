@@ -1,0 +1,17 @@
+//! `usage`.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::Args;
+
+use super::connect::Connection;
+
+#[derive(Args)]
+pub(super) struct Usage {}
+
+impl Usage {
+    pub(super) fn execute(self, _: &Connection) -> Result<ExitCode> {
+        bail!("not built yet")
+    }
+}

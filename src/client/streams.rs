@@ -1,0 +1,1 @@
+//! Launching, logs and events.

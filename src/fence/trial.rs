@@ -1,0 +1,1 @@
+//! A fence on a scratch cgroup.

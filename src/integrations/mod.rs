@@ -1,0 +1,5 @@
+//! Clients of the public API that put other schedulers' jobs into the ledger.
+
+pub(crate) mod cdi;
+pub(crate) mod kubelet;
+pub(crate) mod slurm;
