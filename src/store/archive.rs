@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use rusqlite::{Connection, OpenFlags};
 
-use super::{FILE, decode, released};
+use super::{FILE, Hold, decode, released, usage};
 use crate::model::{AllocationId, Record};
 
 /// Each read has a connection of its own, so it always sees the file that is in place.
@@ -28,6 +28,15 @@ impl Archive {
             .filter(|record| record.as_ref().map_or(true, &wanted))
             .take(most)
             .collect()
+    }
+
+    /// Visits what released allocations held between two moments, given in microseconds.
+    pub(crate) fn holds(&self, since: i64, until: i64, mut visit: impl FnMut(Hold<'_>)) -> Result<()> {
+        let mut connection = self.connect()?;
+        // Folding moves holds from one table to the other.
+        let moment = connection.transaction()?;
+        usage::each(&moment, since, until, &mut visit)?;
+        usage::each_hour(&moment, since, until, visit)
     }
 
     fn connect(&self) -> Result<Connection> {

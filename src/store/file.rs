@@ -18,6 +18,11 @@ const MIGRATIONS: &[&str] = &["
     CREATE TABLE allocations (id TEXT PRIMARY KEY, released_at INTEGER, record TEXT NOT NULL) STRICT;
     CREATE INDEX allocations_by_release ON allocations (released_at);
     CREATE TABLE node (id INTEGER PRIMARY KEY CHECK (id = 1), stock TEXT NOT NULL) STRICT;
+    CREATE TABLE holds (
+        ended INTEGER, id TEXT, began INTEGER NOT NULL, owner TEXT, gpus REAL NOT NULL, PRIMARY KEY (ended, id)
+    ) STRICT, WITHOUT ROWID;
+    CREATE TABLE hours (began INTEGER, owner TEXT, gpus REAL NOT NULL, PRIMARY KEY (began, owner)) STRICT, WITHOUT ROWID;
+    CREATE TABLE pulse (id INTEGER PRIMARY KEY CHECK (id = 1), at INTEGER NOT NULL) STRICT;
 "];
 
 #[derive(Debug, thiserror::Error)]

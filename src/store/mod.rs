@@ -7,10 +7,13 @@ mod archive;
 mod file;
 #[cfg(test)]
 mod tests;
+mod usage;
 
+use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -19,11 +22,16 @@ use rusqlite::{Connection, OptionalExtension, params};
 use crate::model::{AllocationId, Record, Stock};
 pub(crate) use archive::Archive;
 pub(crate) use file::{NewerFormat, is_damage};
+pub(crate) use usage::Hold;
 
 const FILE: &str = "state.db";
 const MAX_RELEASED: i64 = 100_000;
 /// Keeps one round of pruning short.
 const PRUNE_BATCH: i64 = 1000;
+/// Usage is exact for this many allocations, and by the hour for those before.
+const MAX_HOLDS: i64 = 100_000;
+/// How often the store notes that the host is up. A reboot costs a job this much of its usage at most.
+const PULSE: Duration = Duration::from_secs(60);
 
 /// What an earlier run left.
 #[derive(Default)]
@@ -41,6 +49,12 @@ pub(crate) struct Store {
     path: PathBuf,
     inode: u64,
     released: i64,
+    holds: i64,
+    /// The boot of each record that an earlier run left.
+    boots: HashMap<AllocationId, String>,
+    /// When that run last knew the host to be up.
+    last_up: Timestamp,
+    pulsed: Option<Instant>,
 }
 
 impl Store {
@@ -60,7 +74,7 @@ impl Store {
 
     fn load(path: &Path) -> Result<(Self, Contents)> {
         let connection = file::open(path)?;
-        let records = connection
+        let records: Vec<Record> = connection
             .prepare("SELECT record FROM allocations WHERE released_at IS NULL")?
             .query_and_then([], decode)?
             .collect::<Result<_>>()?;
@@ -68,7 +82,21 @@ impl Store {
         let released =
             connection
                 .query_row("SELECT count(*) FROM allocations WHERE released_at IS NOT NULL", [], |row| row.get(0))?;
-        let store = Self { connection, path: path.to_owned(), inode: fs::metadata(path)?.ino(), released };
+        let (holds, last_up) = connection.query_row(
+            "SELECT (SELECT count(*) FROM holds), (SELECT coalesce(max(at), 0) FROM pulse)",
+            [],
+            |row| row.try_into(),
+        )?;
+        let store = Self {
+            connection,
+            path: path.to_owned(),
+            inode: fs::metadata(path)?.ino(),
+            released,
+            holds,
+            boots: records.iter().map(|record| (record.id.clone(), record.boot_id.clone())).collect(),
+            last_up: Timestamp::from_microsecond(last_up).unwrap_or_default(),
+            pulsed: None,
+        };
         Ok((store, Contents { records, stock, set_aside: None }))
     }
 
@@ -102,7 +130,7 @@ impl Store {
         stock: Option<&Stock>,
     ) -> Result<()> {
         let transaction = self.connection.transaction()?;
-        let mut released = 0;
+        let (mut released, mut holds) = (0, 0);
         for (id, record) in records {
             let Some(record) = record else {
                 transaction.prepare_cached("DELETE FROM allocations WHERE id = ?1")?.execute([id.as_str()])?;
@@ -113,12 +141,20 @@ impl Store {
             transaction
                 .prepare_cached("INSERT INTO allocations VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET released_at = ?2, record = ?3")?
                 .execute(params![id.as_str(), released_at, serde_json::to_string(record)?])?;
+            // A job that a reboot ended is released only once the host is back.
+            let rebooted = self.boots.remove(id).is_some_and(|boot| boot != record.boot_id);
+            let limit = if rebooted { self.last_up } else { Timestamp::MAX };
+            if let Some(hold) = released_at.and_then(|_| Hold::of(record, limit)) {
+                usage::add(&transaction, &hold)?;
+                holds += 1;
+            }
         }
         if let Some(stock) = stock {
             transaction.execute("REPLACE INTO node VALUES (1, ?1)", [serde_json::to_string(stock)?])?;
         }
         transaction.commit()?;
         self.released += released;
+        self.holds += holds;
         Ok(())
     }
 
@@ -129,6 +165,7 @@ impl Store {
 
     /// Drops the records released before `cutoff`, and the oldest beyond the most that are kept.
     pub(crate) fn prune(&mut self, cutoff: Timestamp) -> Result<Vec<AllocationId>> {
+        self.tend_usage()?;
         let excess = self.released - MAX_RELEASED;
         let (before, most) =
             if excess > 0 { (i64::MAX, excess.min(PRUNE_BATCH)) } else { (cutoff.as_microsecond(), PRUNE_BATCH) };
@@ -142,6 +179,20 @@ impl Store {
             .collect::<Result<_>>()?;
         self.released -= dropped.len() as i64;
         Ok(dropped)
+    }
+
+    fn tend_usage(&mut self) -> Result<()> {
+        if self.pulsed.is_none_or(|at| at.elapsed() > PULSE) {
+            self.connection.execute(
+                "REPLACE INTO pulse SELECT 1, ?1 WHERE EXISTS (SELECT 1 FROM allocations WHERE released_at IS NULL)",
+                [Timestamp::now().as_microsecond()],
+            )?;
+            self.pulsed = Some(Instant::now());
+        }
+        if self.holds > MAX_HOLDS {
+            self.holds -= usage::fold(&mut self.connection, (self.holds - MAX_HOLDS).min(PRUNE_BATCH))?;
+        }
+        Ok(())
     }
 }
 

@@ -3,6 +3,7 @@
 mod allocation;
 mod event;
 mod node;
+mod usage;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -16,7 +17,8 @@ pub use allocation::{
     Release, State, Verification,
 };
 pub use event::{Drift, Event, Heartbeat, Reset};
-pub use node::{Cordon, Gpu, GpuProcess, Gpus, MaxAllocation, Node, Resources};
+pub use node::{Cordon, Gpu, GpuProcess, Gpus, Link, Links, MaxAllocation, Node, Resources};
+pub use usage::{OwnerUsage, Period, Usage};
 
 /// The body of every failure (RFC 9457).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema, thiserror::Error)]

@@ -96,6 +96,25 @@ pub struct Gpus {
     pub revision: u64,
 }
 
+/// How well two GPUs are linked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Link {
+    /// The one with the lower index.
+    pub a: GpuId,
+    pub b: GpuId,
+    /// Higher is better: 10 to 60 over PCIe, 100 for each NVLink or an XGMI link, 10000 within one package.
+    pub score: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Links {
+    /// Each pair once. A pair whose link is unknown is left out.
+    pub links: Vec<Link>,
+    pub revision: u64,
+}
+
 /// Withholds a GPU or the node.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]

@@ -3,7 +3,9 @@
 mod allocations;
 mod events;
 mod launch;
+mod links;
 mod node;
+mod usage;
 mod yarn;
 
 use std::sync::Arc;
@@ -29,6 +31,7 @@ pub(super) fn described() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(node::gpu))
         .routes(routes!(node::cordon_gpu))
         .routes(routes!(node::uncordon_gpu))
+        .routes(routes!(links::links))
         .routes(routes!(allocations::list_allocations))
         .routes(routes!(allocations::allocate, allocations::allocation, allocations::release))
         .routes(routes!(allocations::join))
@@ -38,6 +41,7 @@ pub(super) fn described() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(launch::launch))
         .routes(routes!(launch::logs))
         .routes(routes!(events::events))
+        .routes(routes!(usage::usage))
         .routes(routes!(yarn::yarn_resource))
 }
 

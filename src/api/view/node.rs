@@ -38,6 +38,15 @@ pub(in crate::api) fn gpu(snapshot: &Snapshot, index: usize, card: &Card) -> wir
     }
 }
 
+pub(in crate::api) fn links(snapshot: &Snapshot) -> Vec<wire::Link> {
+    let ids: Vec<_> = snapshot.ledger.stock().cards.iter().map(|card| &card.gpu.id).collect();
+    let pairs = ids.iter().enumerate().flat_map(|(n, a)| ids[n + 1..].iter().map(move |b| (*a, *b)));
+    pairs
+        .map(|(a, b)| wire::Link { a: a.clone(), b: b.clone(), score: snapshot.inventory.links.score(a, b) })
+        .filter(|link| link.score > 0)
+        .collect()
+}
+
 pub(in crate::api) fn node(agent: &Agent, snapshot: &Snapshot) -> wire::Node {
     let (ledger, settings) = (&snapshot.ledger, &agent.settings);
     let (terms, (cpus_taken, memory_taken)) = (ledger.terms(), ledger.taken());
