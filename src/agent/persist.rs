@@ -50,6 +50,7 @@ impl Core {
         }
         (self.keeper.store, self.keeper.failing) = (None, true);
         let folder = self.agent.settings.state_dir();
+        super::start::make_state_folder(&folder)?;
         let (store, contents) =
             Store::open(&folder).with_context(|| format!("cannot open the store in {}", folder.display()))?;
         (self.keeper.store, self.keeper.failing, self.keeper.saved_stock) = (Some(store), false, None);

@@ -109,11 +109,14 @@ pub(crate) fn teardown(settings: &Config) -> Result<()> {
     Fence::open(&settings.cgroups, terms(settings)?.cpus)?.teardown()
 }
 
-fn lock_state(folder: &Path) -> Result<File> {
-    // Others may pass through to a launched command's working folder, but not open, and so lock, it.
+/// Others may pass through to a launched command's working folder, but not open, and so lock, it.
+pub(super) fn make_state_folder(folder: &Path) -> Result<File> {
     let opened = DirBuilder::new().recursive(true).mode(0o711).create(folder).and_then(|()| File::open(folder));
-    let opened = opened.with_context(|| format!("cannot use the state folder {}", folder.display()))?;
-    process::lock(opened, format_args!("the state folder {}", folder.display()))
+    opened.with_context(|| format!("cannot use the state folder {}", folder.display()))
+}
+
+fn lock_state(folder: &Path) -> Result<File> {
+    process::lock(make_state_folder(folder)?, format_args!("the state folder {}", folder.display()))
 }
 
 fn lock_gpus() -> Result<File> {

@@ -3,4 +3,15 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod access;
+mod api;
+mod attached;
+mod commands;
+mod faults;
 mod fences;
+mod limits;
+mod mending;
+mod mock;
+mod processes;
+mod recovery;
+mod tls;

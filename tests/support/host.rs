@@ -206,6 +206,14 @@ impl Host {
         fs::read_to_string(self.dir.join("log")).unwrap_or_default()
     }
 
+    /// A copy of the binary that any user can run.
+    pub fn public_binary(&self) -> PathBuf {
+        // A file that this process had open for writing could be busy in another test's child.
+        let copy = self.dir.join("gpufence");
+        assert!(Command::new("install").arg(BIN).arg(&copy).status().unwrap().success());
+        copy
+    }
+
     /// A client command, aimed at this agent.
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(BIN);

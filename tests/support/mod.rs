@@ -3,12 +3,14 @@
 //! Every cgroup is made below the one that the test started in, and removed with its [`Host`].
 #![allow(dead_code, unused_imports, unused_macros, reason = "each test crate uses its own part")]
 
+mod bpf;
 mod host;
 mod http;
 mod kernel;
 
 use std::time::{Duration, Instant};
 
+pub use bpf::strip_programs;
 pub use host::{BIN, EIGHT, Host, Mode, NOBODY, client, write};
 pub use http::{Caller, free_port, minors};
 pub use kernel::{can_open, is_root, own_cgroup};
