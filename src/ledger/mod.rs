@@ -9,7 +9,7 @@ mod book;
 mod fit;
 mod lifecycle;
 mod permit;
-mod placement;
+pub(crate) mod placement;
 mod recover;
 mod stock;
 #[cfg(test)]

@@ -33,7 +33,8 @@ impl Ledger {
             let same = known.iter().find(|card| card.gpu.id == gpu.id);
             let former = || known.iter().filter(|card| !is_found(&card.gpu.id) && succeeds(gpu, &card.gpu));
             let mut card = Card::new(gpu.clone());
-            for old in same.into_iter().chain(former()) {
+            // A slice that was there all along takes nothing over from a sibling that has gone.
+            for old in same.into_iter().chain(former().filter(|_| same.is_none())) {
                 card.cordon = card.cordon.or_else(|| old.cordon.clone());
                 card.fault = card.fault.or_else(|| old.fault.clone());
             }

@@ -18,6 +18,8 @@ pub(crate) struct Reading {
     pub processes: Vec<GpuProcess>,
     /// A fault of the GPU itself. It need be reported only once: the ledger keeps it.
     pub fault: Option<String>,
+    /// Since when every reading has found it doing nothing. The agent fills it in.
+    pub idle_since: Option<jiff::Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
