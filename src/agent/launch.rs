@@ -55,7 +55,6 @@ impl Agent {
             return Err(wrong_state(&record, "launched in"));
         };
         let folder = launched.folder.clone();
-        launch::make_folder(&folder).map_err(|error| unavailable(error.into()))?;
         let join = |pid: u32| {
             let (agent, cgroup) = (self.clone(), cgroup.clone());
             blocking(move || agent.fence.join(&cgroup, identify(pid)?.process).map_err(failed))
@@ -106,6 +105,7 @@ impl Core {
             None => {
                 // With the store lost, an id can come again, and must not find its namesake's files.
                 let folder = self.agent.launch_folders(id).join(record.created_at.as_microsecond().to_string());
+                launch::make_folder(&folder).map_err(|error| unavailable(error.into()))?;
                 self.ledger.set_launch(id, Some(Launched { digest, folder }));
                 self.save().inspect_err(|_| self.ledger.set_launch(id, None))?;
             }

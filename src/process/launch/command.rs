@@ -56,7 +56,7 @@ fn stage(target: &Path, source: &StagedFile) -> Result<()> {
         StagedFile::Path(path) => path,
     };
     // Opening a FIFO would otherwise wait for a writer.
-    let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
     let mut from = opened.with_context(|| format!("cannot read {path:?}"))?;
     let original = from.metadata()?;
     ensure!(original.is_file(), "{path:?} is not a regular file");

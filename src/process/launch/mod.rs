@@ -8,8 +8,11 @@
 //! | `exit` | Made by the one supervisor that may start the command; blank until that ends. |
 //! | `stdout`, `stderr` | The logs. |
 //! | `work/` | The default working folder. |
+//!
+//! The folder is made before the launch is recorded, so a recorded launch without one has lost it.
 
 mod command;
+mod inherited;
 mod supervisor;
 
 use std::collections::BTreeMap;
@@ -76,9 +79,11 @@ impl Waiting {
     }
 
     pub(crate) async fn order(mut self, order: &Order) -> Result<Outcome> {
+        let text = serde_json::to_vec(order)?;
+        // Half an order starts nothing, so running out of patience here is a failure.
+        tokio::time::timeout(PATIENCE, self.line.write_all(&text)).await.context("the supervisor takes no order")??;
+        self.line.shutdown().await?;
         let converse = async {
-            self.line.write_all(&serde_json::to_vec(order)?).await?;
-            self.line.shutdown().await?;
             let mut answer = Vec::new();
             self.line.read_to_end(&mut answer).await?;
             let outcome = serde_json::from_slice(&answer).context("the supervisor ended without an answer")?;
@@ -108,8 +113,9 @@ pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
     })
 }
 
+/// When in doubt, as with the state folder lost, it has: a command must never run twice.
 pub(crate) fn has_started(folder: &Path) -> bool {
-    folder.join(EXIT).exists()
+    folder.join(EXIT).try_exists().unwrap_or(true) || !folder.exists()
 }
 
 /// Once the cgroup is empty. A blank file means that SIGKILL took the supervisor with the command.

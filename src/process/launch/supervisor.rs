@@ -15,7 +15,7 @@ use nix::sys::signal::SigSet;
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid};
 
-use super::{EXIT, Order, Outcome, command, find_user, log};
+use super::{EXIT, Order, Outcome, command, find_user, inherited, log};
 use crate::model::Stream;
 
 /// The exit code of a command that could not be started.
@@ -23,10 +23,11 @@ const NOT_STARTED: i32 = 127;
 
 /// `gpufence supervise`. Standard input is a socket to the agent.
 pub(crate) fn supervise() -> Result<()> {
-    let mut agent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    dup2_stdin(File::open("/dev/null")?)?;
     // The SIGTERM that the whole cgroup gets is for the command.
     SigSet::all().thread_block()?;
+    inherited::shed()?;
+    let mut agent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    dup2_stdin(File::open("/dev/null")?)?;
     setsid()?;
     nix::sys::prctl::set_child_subreaper(true)?;
     let order: Order = serde_json::from_str(&io::read_to_string(&agent)?)?;
@@ -85,7 +86,9 @@ fn start(order: &Order) -> Result<(Pid, [PipeReader; 2])> {
     let user = find_user(&order.launch.user)?;
     let default_workdir = order.folder.join("work");
     if order.launch.workdir.is_none() {
-        DirBuilder::new().recursive(true).mode(0o700).create(&default_workdir)?;
+        // A launch that failed may have staged files there, as another user.
+        let _ = fs::remove_dir_all(&default_workdir);
+        DirBuilder::new().mode(0o700).create(&default_workdir).context("cannot make a working folder")?;
         chown(&default_workdir, Some(user.uid.as_raw()), Some(user.gid.as_raw()))
             .context("cannot give the user a working folder")?;
     }
