@@ -1,17 +1,88 @@
-//! `logs`.
+//! `logs`: a launched command's output.
 
+use std::io::{self, IsTerminal, Read, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Args;
 
-use super::connect::Connection;
+use super::connect::{Connection, through_restarts, when_ready};
+use super::output;
+use crate::client::Client;
+use crate::wire::{AllocationId, Stream};
 
 #[derive(Args)]
-pub(super) struct Logs {}
+pub(super) struct Logs {
+    id: AllocationId,
+    /// Its standard error, in place of its standard output
+    #[arg(long)]
+    stderr: bool,
+    /// Start at this byte
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    offset: u64,
+    /// Go on until the allocation is released, also through a restart of the agent
+    #[arg(short, long)]
+    follow: bool,
+}
 
 impl Logs {
-    pub(super) fn execute(self, _: &Connection) -> Result<ExitCode> {
-        bail!("not built yet")
+    pub(super) fn execute(self, connection: &Connection) -> Result<ExitCode> {
+        let stream = if self.stderr { Stream::Stderr } else { Stream::Stdout };
+        print(&connection.client()?, &self.id, stream, self.offset, self.follow, io::stdout())?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// A file or a pipe gets the bytes as they are; a terminal gets them as harmless text.
+pub(super) fn print(
+    client: &Client,
+    id: &AllocationId,
+    stream: Stream,
+    mut offset: u64,
+    follow: bool,
+    mut out: impl Write + IsTerminal,
+) -> Result<()> {
+    let mut log = when_ready(|| client.logs(id, stream, offset, follow))?;
+    let (mut buffer, mut unfinished) = (vec![0; 1 << 16], Vec::new());
+    loop {
+        let bytes = match log.read(&mut buffer) {
+            Ok(0) => return Ok(out.write_all(String::from_utf8_lossy(&unfinished).as_bytes())?),
+            Ok(count) => &buffer[..count],
+            Err(_) if follow => {
+                std::thread::sleep(Duration::from_millis(200));
+                log = through_restarts(|| client.logs(id, stream, offset, follow))?;
+                continue;
+            }
+            Err(cause) => return Err(client.cut_off(cause).into()),
+        };
+        offset += bytes.len() as u64;
+        if out.is_terminal() {
+            out.write_all(harmless(&mut unfinished, bytes).as_bytes())?;
+        } else {
+            out.write_all(bytes)?;
+        }
+        out.flush()?;
+    }
+}
+
+/// Keeps lines, tabs and progress bars. `unfinished` carries a character that is split between two reads.
+fn harmless(unfinished: &mut Vec<u8>, bytes: &[u8]) -> String {
+    unfinished.extend(bytes);
+    let tail = unfinished.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
+    let whole: Vec<u8> = unfinished.drain(..unfinished.len() - tail).collect();
+    let spell = |c: char| if matches!(c, '\n' | '\r' | '\t') { c.to_string() } else { output::safe(c) };
+    String::from_utf8_lossy(&whole).chars().map(spell).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_terminal_gets_no_escape_sequence_and_no_split_character() {
+        let mut unfinished = Vec::new();
+        assert_eq!(harmless(&mut unfinished, b"\x1b[2J\t1%\r\n\xc3"), "\\u{1b}[2J\t1%\r\n");
+        assert_eq!(harmless(&mut unfinished, b"\xa9\xff."), "é\u{fffd}.");
     }
 }

@@ -11,6 +11,8 @@ use serde::de::DeserializeOwned;
 
 use crate::wire::{Code, Problem};
 pub use builder::Builder;
+#[allow(unused_imports, reason = "for users of the library")]
+pub use streams::Events;
 
 /// Where the agent listens unless its settings say otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/gpufence/api.sock";
@@ -84,10 +86,16 @@ impl Client {
     fn decode<T: DeserializeOwned>(&self, response: Response) -> Result<T, Error> {
         let status = response.status();
         let body = response.bytes().map_err(|cause| self.unreachable(cause))?;
-        serde_json::from_slice(&body).map_err(|cause| Error::BadAnswer {
-            address: self.address.clone(),
-            source: format!("HTTP {status}: {cause}").into(),
-        })
+        serde_json::from_slice(&body).map_err(|cause| self.bad_answer(format!("HTTP {status}: {cause}")))
+    }
+
+    fn bad_answer(&self, cause: impl Into<Cause>) -> Error {
+        Error::BadAnswer { address: self.address.clone(), source: cause.into() }
+    }
+
+    /// A stream that broke off.
+    pub(crate) fn cut_off(&self, cause: std::io::Error) -> Error {
+        Error::Unreachable { address: self.address.clone(), source: cause.into() }
     }
 
     fn unreachable(&self, cause: reqwest::Error) -> Error {

@@ -13,6 +13,7 @@ use super::{Code, Refusal};
 #[non_exhaustive]
 pub struct Launch {
     /// The program, looked up in its own `PATH`, and the arguments.
+    #[schema(min_items = 1)]
     pub command: Vec<String>,
     /// A user's name or uid.
     pub user: String,
@@ -45,7 +46,6 @@ pub enum Stream {
 }
 
 impl Launch {
-    #[allow(dead_code, reason = "for users of the library")]
     pub fn new(command: Vec<String>, user: impl Into<String>) -> Self {
         Self { command, user: user.into(), env: BTreeMap::new(), workdir: None, files: BTreeMap::new() }
     }

@@ -18,31 +18,39 @@ const MAX_SECONDS: u64 = 315_360_000;
 /// A request for an allocation. Give either `gpu_count` or `gpu_ids`.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(examples(json!({"gpu_count": 1, "lease_seconds": 60, "labels": {"job": "bert"}})))]
 #[non_exhaustive]
 pub struct Request {
     /// How many GPUs; 0 is allowed.
     pub gpu_count: Option<u32>,
     /// Exactly these GPUs, each by id, index, PCI address, `major:minor` or `/dev` path.
+    #[schema(max_items = 256)]
     pub gpu_ids: Option<Vec<String>>,
     /// Part of the model name, in any letter case.
     pub model: Option<String>,
     /// Only GPUs with at least this much memory.
     pub min_gpu_memory_mib: Option<u64>,
     /// Take only this much of each GPU's memory, beside other shares.
+    #[schema(minimum = 1)]
     pub share_mib: Option<u64>,
     /// A CPU weight, and with `cgroups.strict_cpu` a ceiling.
+    #[schema(exclusive_minimum = 0)]
     pub cpus: Option<f64>,
     /// A memory limit.
+    #[schema(minimum = 1)]
     pub memory_mib: Option<u64>,
     /// Processes to join before the allocation counts as active.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schema(max_items = 256)]
     pub pids: Vec<u32>,
     /// Wait in line if the GPUs are not free.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub queue: bool,
     /// Killed and released unless renewed this often.
+    #[schema(minimum = 1, maximum = 315_360_000)]
     pub lease_seconds: Option<u64>,
     /// Killed and released this long after the grant.
+    #[schema(minimum = 1, maximum = 315_360_000)]
     pub time_limit_seconds: Option<u64>,
     /// Release once it has had processes and has none.
     #[serde(default, skip_serializing_if = "Not::not")]
