@@ -124,7 +124,7 @@ fn an_expired_job_gets_sigterm_and_then_sigkill(mut host: Host) {
     host.grant("a", json!({"gpu_count": 8, "pids": [job], "time_limit_seconds": 1}));
     assert_eq!(host.wait(job), -libc::SIGKILL);
     assert!(host.dir.join("terminated").exists());
-    assert!(began.elapsed().as_secs() >= 1 + 4, "it did not get its grace");
+    assert!(began.elapsed().as_secs() >= 5, "it did not get its second and its grace");
     assert_eq!(host.becomes("a", "released")["release_reason"], "time_limit");
     assert_eq!(host.free().len(), 8);
 }
