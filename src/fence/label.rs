@@ -46,3 +46,23 @@ pub(crate) fn read_record(cgroup: &Cgroup) -> Result<Option<Record>> {
     let record: Option<Record> = read(Layer::of(cgroup), &cgroup.path, RECORD)?;
     Ok(record.filter(|record| record.cgroup.as_ref().is_some_and(|named| named.path == cgroup.path)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fence::v1::Note;
+    use crate::testing::{assert_whole, read_json, stored_formats};
+
+    #[test]
+    fn every_released_label_opens_whole() {
+        fn check<T: DeserializeOwned + Serialize>(fixture: &Path, name: &str) {
+            let label: T = read(Layer::Mock, fixture, name).unwrap().unwrap();
+            assert_whole(&serde_json::to_value(label).unwrap(), &read_json(&fixture.join("labels.json"))[name]);
+        }
+        for fixture in stored_formats() {
+            check::<Record>(&fixture, RECORD);
+            check::<Vec<PathBuf>>(&fixture, "guards");
+            check::<Note>(&fixture, "undo");
+        }
+    }
+}

@@ -1,1 +1,46 @@
+use serde_json::to_value;
 
+use super::*;
+use crate::model::{Now, Phase, Request};
+use crate::testing::{assert_whole, read_json, stored_formats};
+
+#[test]
+fn every_released_format_opens_whole() {
+    for fixture in stored_formats() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::copy(fixture.join(FILE), dir.path().join(FILE)).unwrap();
+        let (store, contents) = Store::open(dir.path()).unwrap();
+        assert_eq!(contents.set_aside, None);
+        let expected = read_json(&fixture.join("state.json"));
+        assert_whole(&to_value(contents.stock).unwrap(), &expected["stock"]);
+        for stored in expected["records"].as_array().unwrap() {
+            let id: AllocationId = stored["id"].as_str().unwrap().parse().unwrap();
+            let live = contents.records.iter().find(|record| record.id == id).cloned();
+            assert_whole(&to_value(live.or(store.released(&id).unwrap())).unwrap(), stored);
+        }
+    }
+}
+
+#[test]
+fn only_released_records_are_pruned_and_the_oldest_first() {
+    let dir = tempfile::tempdir().unwrap();
+    let (mut store, _) = Store::open(dir.path()).unwrap();
+    let at = |second| Timestamp::from_second(second).unwrap();
+    let records =
+        [("live", None), ("new", Some(30)), ("oldest", Some(10)), ("old", Some(20))].map(|(id, released)| Record {
+            phase: if released.is_some() { Phase::Released } else { Phase::Active },
+            released_at: released.map(at),
+            ..Record::new(
+                id.parse().unwrap(),
+                Request::gpus(0),
+                "boot",
+                Now { wall: at(0), uptime: Default::default() },
+            )
+        });
+    store.save(records.iter().map(|record| (&record.id, Some(record))), None).unwrap();
+    store.released = MAX_RELEASED + 1;
+    assert_eq!(store.prune(at(0)).unwrap(), [records[2].id.clone()]);
+    assert_eq!(store.prune(at(25)).unwrap(), [records[3].id.clone()]);
+    assert_eq!(Store::open(dir.path()).unwrap().1.records, records[..1]);
+    assert_eq!(Archive::new(dir.path()).newest(|_| true, 9).unwrap(), records[1..2]);
+}

@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
-use super::kernel::{is_root, own_cgroup, remove_cgroup};
-use super::{Caller, eventually, skip};
+use super::kernel::remove_cgroup;
+use super::{Caller, eventually, is_root, own_cgroup, skip};
 
 pub const BIN: &str = env!("CARGO_BIN_EXE_gpufence");
 pub const EIGHT: [&str; 8] = ["195:0", "195:1", "195:2", "195:3", "195:4", "195:5", "195:6", "195:7"];

@@ -12,23 +12,6 @@ use serde_json::Value;
 
 use super::Host;
 
-pub fn is_root() -> bool {
-    nix::unistd::geteuid().is_root()
-}
-
-/// The mount of a v1 controller (`""` is v2), and this process's cgroup in it.
-pub fn own_cgroup(controller: &str) -> Option<(PathBuf, PathBuf)> {
-    let (mounts, cgroups) =
-        (fs::read_to_string("/proc/self/mounts").ok()?, fs::read_to_string("/proc/self/cgroup").ok()?);
-    let lists = |list: &str| list.split(',').any(|name| name == controller);
-    let mut mounts = mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>());
-    let mount = mounts.find(|fields| {
-        if controller.is_empty() { fields[2] == "cgroup2" } else { fields[2] == "cgroup" && lists(fields[3]) }
-    })?;
-    let own = cgroups.lines().map(|line| line.splitn(3, ':').collect::<Vec<_>>()).find(|fields| lists(fields[1]))?;
-    Some((mount[1].into(), Path::new(mount[1]).join(&own[2][1..])))
-}
-
 /// Kills what is in one of the tests' own cgroups, and removes it.
 pub(super) fn remove_cgroup(folder: &Path) {
     let deadline = Instant::now() + Duration::from_secs(20);

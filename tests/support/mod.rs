@@ -7,13 +7,15 @@ mod bpf;
 mod host;
 mod http;
 mod kernel;
+mod machine;
 
 use std::time::{Duration, Instant};
 
 pub use bpf::strip_programs;
 pub use host::{BIN, EIGHT, Host, Mode, NOBODY, client, write};
 pub use http::{Caller, free_port, minors};
-pub use kernel::{can_open, is_root, own_cgroup};
+pub use kernel::can_open;
+pub use machine::{is_root, own_cgroup, skip};
 pub use serde_json::{Value, json};
 
 /// Waits for a condition. The deadline is only there to end a test that has failed.
@@ -24,14 +26,6 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
-}
-
-/// Says, past the test runner's capture, that a test cannot run here. In CI that is a failure.
-pub fn skip(needs: &str) {
-    use std::io::Write;
-    let name = std::thread::current().name().unwrap_or("a test").to_owned();
-    assert!(std::env::var_os("CI").is_none(), "{name} cannot run: it needs {needs}");
-    std::io::stderr().write_all(format!("skipped {name}: it needs {needs}\n").as_bytes()).unwrap();
 }
 
 /// Runs each named `fn(Host)` as two tests on the real kernel: `v1::name` and `v2::name`.

@@ -17,7 +17,7 @@ use crate::model::{DeviceNumber, Policy};
 
 /// What a fence changed in one cgroup. Stored.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Note {
+pub(in crate::fence) struct Note {
     allow_by_default: bool,
     taken: Rules,
     added: Rules,

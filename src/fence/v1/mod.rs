@@ -15,6 +15,8 @@ use anyhow::{Result, ensure};
 use super::layer::{Layer, subtree};
 use super::{Act, DeviceFence, parent_of, probe};
 use crate::model::{DeviceNumber, Policy};
+#[cfg(test)]
+pub(super) use foreign::Note;
 use rules::{Change, MKNOD, OPEN, Rule, Rules};
 
 pub(super) struct V1 {
