@@ -5,6 +5,7 @@ mod connections;
 mod extract;
 mod heartbeat;
 mod listen;
+mod mirror;
 mod openapi;
 mod problem;
 mod routes;
@@ -20,6 +21,8 @@ use crate::model::{Code, Refusal};
 use access::Access;
 pub(crate) use heartbeat::Heartbeats;
 pub(crate) use listen::Listeners;
+pub(crate) use mirror::Mirror;
+use mirror::Mirrored;
 pub(crate) use openapi::document;
 
 /// What the routes have in common.
@@ -27,15 +30,22 @@ pub(crate) struct Api {
     /// Set once recovery has ended.
     agent: OnceLock<Agent>,
     access: RwLock<Arc<Access>>,
+    mirrored: Mirrored,
 }
 
 impl Api {
     pub(crate) fn new(settings: &Config) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { agent: OnceLock::new(), access: RwLock::new(Arc::new(Access::new(settings)?)) }))
+        let access = RwLock::new(Arc::new(Access::new(settings)?));
+        Ok(Arc::new(Self { agent: OnceLock::new(), access, mirrored: Mirrored::default() }))
     }
 
     pub(crate) fn open_for(&self, agent: Agent) {
         self.agent.get_or_init(|| agent);
+    }
+
+    /// Brings `mirror` up to date, and keeps it so. No answer says `active` or `released` ahead of it.
+    pub(crate) async fn keep(&self, mirror: impl Mirror, agent: &Agent) {
+        self.mirrored.start(Box::new(mirror), agent).await;
     }
 
     /// Takes up new clients and certificates, also on open connections. On failure the old ones stay.

@@ -1,17 +1,25 @@
-//! `cdi-hook`.
+//! `cdi-hook`: what a container runtime runs for an allocation's CDI device.
 
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 use clap::Args;
 
-use super::connect::Connection;
+use super::connect::{Connection, when_ready};
+use crate::integrations::cdi::hook::Container;
+use crate::wire::AllocationId;
 
 #[derive(Args)]
-pub(super) struct CdiHook {}
+pub(super) struct CdiHook {
+    id: AllocationId,
+}
 
 impl CdiHook {
-    pub(super) fn execute(self, _: &Connection) -> Result<ExitCode> {
-        bail!("not built yet")
+    pub(super) fn execute(self, connection: &Connection) -> Result<ExitCode> {
+        let container: Container =
+            serde_json::from_reader(std::io::stdin()).context("cannot read a container's state from standard input")?;
+        let client = connection.client()?;
+        container.fence(&client, &when_ready(|| client.allocation(&self.id))?)?;
+        Ok(ExitCode::SUCCESS)
     }
 }

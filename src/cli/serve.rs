@@ -9,9 +9,12 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{logging, output, simulate};
 use crate::agent::{self, Agent, Starting, blocking};
-use crate::api::{Api, Heartbeats, Listeners};
+use crate::api::{Api, Heartbeats, Listeners, Mirror};
 use crate::client::DEFAULT_SOCKET;
 use crate::config::Config;
+use crate::integrations::cdi::Specs;
+use crate::model::Cgroup;
+use crate::wire::{Allocation, AllocationId, DeviceNumber};
 
 #[derive(Args)]
 pub(super) struct Settings {
@@ -54,6 +57,10 @@ impl Serve {
                 [signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
             Listeners::bind(&socket, address).await?.serve(&api)?;
             let agent = blocking(move || starting.recover()).await?;
+            if agent.fence.is_enforcing() {
+                let kind = Cgroup::cdi_kind(agent.fence.hierarchy());
+                api.keep(Specs::new(&agent.settings.cdi.spec_dir, &kind, &socket)?, &agent).await;
+            }
             api.open_for(agent.clone());
             heartbeats.map(|heartbeats| tokio::spawn(heartbeats.run(agent.clone())));
             tokio::spawn(feed_watchdog(agent.clone()));
@@ -92,6 +99,27 @@ impl Serve {
             Ok(()) => tracing::info!("reloaded clients, certificates and [users]"),
             Err(error) => tracing::error!(cause = ?format!("{error:#}"), "cannot reload, and keeps the old settings"),
         }
+    }
+}
+
+impl Mirror for Specs {
+    fn show(&mut self, allocation: &Allocation, shared_devices: &[DeviceNumber]) {
+        warn_of_spec(self.write(allocation, shared_devices));
+    }
+
+    fn hide(&mut self, id: &AllocationId) {
+        warn_of_spec(self.remove(id));
+    }
+
+    fn tidy(&mut self) {
+        warn_of_spec(self.remove_stale());
+    }
+}
+
+/// Only containers need the specs, so nothing else fails with them.
+fn warn_of_spec(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        tracing::warn!(cause = ?format!("{error:#}"), "the CDI specs are out of date");
     }
 }
 

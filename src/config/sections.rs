@@ -24,6 +24,7 @@ pub(crate) struct Config {
     pub users: Users,
     pub launch: Launch,
     pub scheduler: Scheduler,
+    pub cdi: Cdi,
 }
 
 impl Default for Config {
@@ -39,6 +40,7 @@ impl Default for Config {
             users: Users::default(),
             launch: Launch::default(),
             scheduler: Scheduler::default(),
+            cdi: Cdi::default(),
         }
     }
 }
@@ -207,5 +209,17 @@ pub(crate) struct Scheduler {
 impl Default for Scheduler {
     fn default() -> Self {
         Self { url: None, interval_ms: const { NonZeroU32::new(1000).unwrap() }, token_file: None, ca: None }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Cdi {
+    pub spec_dir: PathBuf,
+}
+
+impl Default for Cdi {
+    fn default() -> Self {
+        Self { spec_dir: "/var/run/cdi".into() }
     }
 }

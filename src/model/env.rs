@@ -1,10 +1,35 @@
 //! The environment of a process in an allocation.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
-use super::{Grant, Record, Vendor};
+use sha2::{Digest, Sha256};
+
+use super::{Cgroup, Grant, Origin, Record, Vendor};
+
+const USUAL_HIERARCHIES: [&str; 2] = ["/sys/fs/cgroup/gpufence", "/sys/fs/cgroup/devices/gpufence"];
+
+impl Cgroup {
+    /// The CDI kind of a hierarchy's allocations. Two agents on a host may use the same ids, but never
+    /// the same hierarchy.
+    pub(crate) fn cdi_kind(hierarchy: &Path) -> String {
+        let usual = "gpufence.local/allocation";
+        if USUAL_HIERARCHIES.map(Path::new).contains(&hierarchy) {
+            return usual.into();
+        }
+        format!("{usual}-{}", hex::encode(&Sha256::digest(hierarchy.as_os_str().as_encoded_bytes())[..4]))
+    }
+}
 
 impl Record {
+    /// Its name for container engines, if a container's cgroup can be attached to it.
+    pub(crate) fn cdi_device(&self) -> Option<String> {
+        let cgroup = self.cgroup.as_ref().filter(|cgroup| !cgroup.mock && self.origin == Origin::Request)?;
+        // A CDI name must end with a letter or digit. No id has a dot, so this one stays unique.
+        let ending = if self.id.as_str().ends_with(['-', '_']) { ".0" } else { "" };
+        Some(format!("{}={}{ending}", Cgroup::cdi_kind(cgroup.path.parent()?), self.id))
+    }
+
     /// What tells a program inside which GPUs it has. Behind a fence, runtimes count from 0 again.
     pub(crate) fn env(&self) -> BTreeMap<String, String> {
         let list = |vendors: &[Vendor], name: fn(usize, &Grant) -> String| {
@@ -32,6 +57,13 @@ impl Record {
         let nvidia =
             Some(list(&[Vendor::Nvidia], runtime)).filter(|list| !list.is_empty()).unwrap_or_else(|| "void".into());
         let always = [("NVIDIA_VISIBLE_DEVICES", nvidia), ("GPUFENCE_ALLOCATION", self.id.to_string())];
-        lists.into_iter().filter(wanted).chain(always).map(|(name, value)| (name.to_owned(), value)).collect()
+        let cdi = self.cdi_device().map(|device| ("GPUFENCE_CDI_DEVICE", device));
+        lists
+            .into_iter()
+            .filter(wanted)
+            .chain(always)
+            .chain(cdi)
+            .map(|(name, value)| (name.to_owned(), value))
+            .collect()
     }
 }

@@ -38,6 +38,10 @@ pub struct Allocation {
     pub denied_devices: Vec<DeviceNumber>,
     /// What a process inside should have in its environment.
     pub env: BTreeMap<String, String>,
+    /// What to give a container engine's `--device`; it works while the allocation is active.
+    /// Null until it is granted, when adopted, and on mock mounts.
+    #[schema(example = "gpufence.local/allocation=job-1")]
+    pub cdi_device: Option<String>,
     /// Null until it is granted.
     pub cgroup: Option<Cgroup>,
     pub enforced: Enforced,

@@ -67,6 +67,7 @@ fn describe(snapshot: &Snapshot, record: &Record, ahead: Option<usize>) -> wire:
             .copied()
             .collect(),
         env: if cgroup.is_some() { record.env() } else { BTreeMap::new() },
+        cdi_device: cgroup.and_then(|_| record.cdi_device()),
         cgroup: cgroup.map(|cgroup| wire::Cgroup {
             version: cgroup.version,
             // Somebody else may have given an adopted cgroup a name that is not UTF-8.

@@ -1,0 +1,52 @@
+//! The names that other programs know the agent's devices and cgroups by.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::wire::{Cgroup, CgroupVersion, DeviceNumber};
+
+/// Where drivers put the nodes of GPUs and of their shared devices.
+const FOLDERS: [&str; 5] = ["/dev", "/dev/dri", "/dev/accel", "/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels"];
+
+/// Finds device nodes by their numbers.
+#[derive(Default)]
+pub(crate) struct Nodes(HashMap<DeviceNumber, PathBuf>);
+
+impl Nodes {
+    pub(crate) fn path(&mut self, device: DeviceNumber) -> Option<PathBuf> {
+        if self.0.get(&device).is_none_or(|path| number(path) != Some(device)) {
+            let entries = FOLDERS.iter().flat_map(fs::read_dir).flatten().flatten();
+            let nodes = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_char_device()));
+            self.0 = nodes.filter_map(|node| Some((number(&node.path())?, node.path()))).collect();
+        }
+        self.0.get(&device).cloned()
+    }
+}
+
+fn number(node: &Path) -> Option<DeviceNumber> {
+    let device = node.symlink_metadata().ok().filter(|file| file.file_type().is_char_device())?.rdev();
+    Some(DeviceNumber::new(libc::major(device), libc::minor(device)))
+}
+
+/// A process's cgroup in the hierarchy that fences devices, named from its mount.
+pub(crate) fn cgroup_of(pid: u32, version: CgroupVersion) -> Result<PathBuf> {
+    let cgroups = procfs::process::Process::new(pid.try_into()?).and_then(|process| process.cgroups());
+    let mut cgroups = cgroups.with_context(|| format!("cannot read the cgroups of process {pid}"))?.0.into_iter();
+    let found = cgroups.find(|cgroup| match version {
+        CgroupVersion::V1 => cgroup.controllers.iter().any(|controller| controller == "devices"),
+        CgroupVersion::V2 => cgroup.hierarchy == 0,
+    });
+    Ok(found.with_context(|| format!("process {pid} has no cgroup beside the agent's"))?.pathname.into())
+}
+
+/// The folder of the cgroup `name`, on the mount that has an allocation's `own` cgroup.
+pub(crate) fn folder_of(name: &Path, own: &Cgroup) -> Result<PathBuf> {
+    let file_system = |path: &Path| path.metadata().map(|folder| folder.dev());
+    let ours = file_system(&own.path).with_context(|| format!("cannot see the cgroup {}", own.path.display()))?;
+    let mount = own.path.ancestors().take_while(|above| file_system(above).ok() == Some(ours)).last();
+    Ok(mount.unwrap_or(&own.path).join(name.strip_prefix("/").unwrap_or(name)))
+}
