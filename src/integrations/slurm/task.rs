@@ -1,0 +1,84 @@
+//! The TaskProlog.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
+
+use super::note::Note;
+use crate::integrations::cdi::host::{self, Nodes};
+use crate::wire::{CgroupVersion, DeviceNumber};
+
+/// Slurm sets these for every vendor at once, by numbers that may be wrong behind a fence.
+pub(crate) const BY_ORDINAL: [&str; 4] =
+    ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL"];
+
+/// The environment of a task of `job`, if this process is behind the job's fence. `bound` are the
+/// GPUs that Slurm has given the task, as its `CUDA_VISIBLE_DEVICES` numbers them.
+pub(crate) fn environment(node: &str, job: u32, bound: &[usize]) -> Result<BTreeMap<String, String>> {
+    let Note { allocation, numbers } = Note::read(node, job)?;
+    let own = allocation.cgroup.context("the job's allocation has no cgroup")?;
+    let cgroup = host::cgroup_of(std::process::id(), own.version)?;
+    ensure!(
+        own.attached.iter().any(|fenced| cgroup.starts_with(Path::new("/").join(fenced))),
+        "the Prolog fenced the cgroup {}, but Slurm put this task in {}: see --cgroup in `gpufence slurm --help`",
+        own.attached.join(", "),
+        cgroup.display()
+    );
+    let mut nodes = Nodes::default();
+    let mut probe =
+        |device: &DeviceNumber| nodes.path(*device).map(|node| access(&node, AccessFlags::R_OK | AccessFlags::W_OK));
+    for device in &allocation.denied_devices {
+        ensure!(
+            probe(device) != Some(Ok(())),
+            "this task could open {device}, which is not the job's: slurm.conf needs PrologFlags=Contain"
+        );
+    }
+    // On v1, Slurm has fences of its own round steps and tasks, and counts from 0 behind them.
+    let opens =
+        |place: &usize| allocation.gpus[*place].devices.iter().all(|node| probe(node) != Some(Err(Errno::EPERM)));
+    let visible = (0..allocation.gpus.len()).filter(opens).enumerate();
+    let is_bound = |(ordinal, place): &(usize, usize)| match own.version {
+        CgroupVersion::V1 => bound.contains(ordinal),
+        CgroupVersion::V2 => numbers.get(*place).is_some_and(|number| bound.contains(number)),
+    };
+    let chosen: Vec<(usize, usize)> = visible.filter(is_bound).collect();
+    Ok(narrowed(allocation.env, &chosen))
+}
+
+/// An allocation's environment for some of its GPUs, each given by its ordinal for the task and its
+/// place in the allocation.
+fn narrowed(mut env: BTreeMap<String, String>, chosen: &[(usize, usize)]) -> BTreeMap<String, String> {
+    for (name, value) in &mut env {
+        let by_ordinal = BY_ORDINAL.contains(&name.as_str());
+        if !by_ordinal && (name != "NVIDIA_VISIBLE_DEVICES" || value == "void") {
+            continue;
+        }
+        let all: Vec<&str> = value.split(',').collect();
+        let entry = |(ordinal, place): &(usize, usize)| match *all.get(*place)? {
+            // A MIG slice goes by its UUID.
+            number if by_ordinal && number.parse::<usize>().is_ok() => Some(ordinal.to_string()),
+            name => Some(name.to_owned()),
+        };
+        *value = chosen.iter().filter_map(entry).collect::<Vec<_>>().join(",");
+    }
+    env
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_task_counts_its_gpus_afresh_but_names_them_as_its_job_does() {
+        let second_of_two = |cuda: &str| {
+            let env = [("CUDA_VISIBLE_DEVICES", cuda), ("GPUFENCE_ALLOCATION", "a"), ("NVIDIA_VISIBLE_DEVICES", "4,7")];
+            let env = env.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+            narrowed(env, &[(0, 1)]).into_values().collect::<Vec<_>>()
+        };
+        assert_eq!(second_of_two("0,1"), ["0", "a", "7"]);
+        assert_eq!(second_of_two("MIG-a,MIG-b"), ["MIG-b", "a", "7"]);
+    }
+}
