@@ -132,3 +132,15 @@ fn the_largest_request_fits_the_label(mut host: Host) {
     host.start();
     assert_eq!(host.allocation("a"), granted);
 }
+
+/// On mock mounts, where nothing would be moved even if the refusal failed.
+#[test]
+fn init_and_kernel_threads_cannot_be_joined() {
+    let mut host = Host::mock();
+    host.start();
+    // Only the first pid namespace shows kernel threads.
+    let kernel_thread = fs::read_to_string("/proc/2/comm").is_ok_and(|name| name == "kthreadd\n").then_some(2);
+    for pid in [1].into_iter().chain(kernel_thread) {
+        host.refused("forbidden", "PUT", "/v1/allocations/a", json!({"gpu_count": 1, "pids": [pid]}));
+    }
+}

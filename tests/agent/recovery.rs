@@ -191,3 +191,22 @@ fn a_host_without_usable_cgroups_is_told_so() {
         assert!(host.refuses_to_start().contains(cause));
     }
 }
+
+#[test]
+fn one_agent_owns_the_hosts_real_gpus() {
+    let (Some(mut first), Some(mut second)) = (Host::real(Mode::V1), Host::real(Mode::V2)) else { return };
+    // Both see the same private /run, where the lock is.
+    let run = first.dir.join("run");
+    fs::create_dir(&run).unwrap();
+    let serve = |host: &mut Host| {
+        host.set(json!({"gpus": {"devices": null, "host_root": "/", "nvml_library": "absent.so"}}));
+        let mut command = std::process::Command::new("unshare");
+        command.args(["--mount", "sh", "-c", r#"mount --bind "$0" /run && exec "$@""#]).arg(&run).arg(BIN);
+        command.args(host.serve().get_args()).stderr(fs::File::create(host.dir.join("log")).unwrap());
+        command
+    };
+    let (winner, mut loser) = (serve(&mut first), serve(&mut second));
+    first.start_with(winner);
+    assert_eq!(second.wait(second.adopt(loser.spawn().unwrap())), 1);
+    assert!(second.log().contains("owns this host's GPUs"));
+}
