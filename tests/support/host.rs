@@ -91,6 +91,7 @@ impl Host {
             "state_dir": path.join("state"),
             "node": {"cpus": 16, "memory_mib": 65536},
             "api": {"socket": path.join("api.sock")},
+            "cdi": {"spec_dir": path.join("cdi")},
             "gpus": {"devices": EIGHT, "shared_devices": ["195:255"], "host_root": path.join("host")},
             "cgroups": {
                 "mtab": path.join("mtab"),
