@@ -10,12 +10,9 @@ use anyhow::Result;
 
 use super::layer::is_there;
 use super::{Act, Fence, label};
-use crate::model::{CgroupVersion, DeviceClasses, Policy};
+use crate::model::{DeviceClasses, Policy};
 
 const GUARDS: &str = "guards";
-/// An empty child. At a login and at a reload, systemd resets the v1 rules of `user.slice` by writing
-/// `a`, which the kernel refuses on a cgroup that has children.
-const PIN: &str = "gpufence.pin";
 
 impl Fence {
     pub(crate) fn guards(&self) -> &[PathBuf] {
@@ -24,14 +21,7 @@ impl Fence {
 
     /// Whether the guard was, or with [`Act::Look`] is, missing from a guarded cgroup that is there.
     pub(crate) fn guard(&self, folder: &Path, classes: &DeviceClasses, act: Act) -> Result<bool> {
-        let guard = || {
-            let unpinned = self.version() == CgroupVersion::V1 && !is_there(&folder.join(PIN));
-            if unpinned && act != Act::Look {
-                self.mounts.layer.make(&folder.join(PIN))?;
-            }
-            Ok(self.devices().restrict(folder, &Policy { classes, granted: BTreeSet::new() }, act)? || unpinned)
-        };
-        match guard() {
+        match self.devices().restrict(folder, &Policy { classes, granted: BTreeSet::new() }, act) {
             Err(_) if !is_there(folder) => Ok(false),
             outcome => outcome,
         }
@@ -42,7 +32,6 @@ impl Fence {
         let noted: Vec<PathBuf> = label::read(self.mounts.layer, &self.hierarchy, GUARDS)?.unwrap_or_default();
         for folder in noted.iter().chain(&self.guards).filter(|folder| !keep.contains(folder) && is_there(folder)) {
             self.devices().lift(folder)?;
-            self.mounts.layer.remove(&folder.join(PIN))?;
         }
         if noted == keep { Ok(()) } else { label::write(self.mounts.layer, &self.hierarchy, GUARDS, &keep) }
     }

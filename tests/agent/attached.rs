@@ -99,7 +99,7 @@ fn some_cgroups_cannot_be_attached(mut host: Host) {
 }
 
 fn a_cgroup_made_anew_is_not_the_one_being_released(mut host: Host) {
-    let unit = host.scratch.join("x.service");
+    let unit = host.scratch.join("theirs");
     fs::create_dir(&unit).unwrap();
     host.start();
     host.grant_gpus("first", 1);
@@ -117,7 +117,7 @@ fn a_cgroup_made_anew_is_not_the_one_being_released(mut host: Host) {
 }
 
 fn the_guard_holds_until_it_is_lifted(mut host: Host) {
-    let (logins, late) = (host.scratch.join("logins"), host.scratch.join("late"));
+    let (logins, late) = (host.scratch.join("user.slice"), host.scratch.join("late"));
     fs::create_dir(&logins).unwrap();
     let guards = [host.name_of(&logins), host.name_of(&late)];
     host.set(json!({"cgroups": {"guard": guards}})).start();

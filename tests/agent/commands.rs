@@ -1,6 +1,7 @@
 //! The commands.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -30,6 +31,8 @@ fn allocate_attaches_its_own_cgroup(mut host: Host) {
     let mut service = host.shell_in(&unit, r#""$1" allocate --gpu 2 --id svc --cgroup self --print-env"#);
     let output = service.arg(BIN).env("GPUFENCE_AGENT", host.dir.join("api.sock")).output().unwrap();
     assert!(String::from_utf8(output.stdout).unwrap().contains("GPUFENCE_ALLOCATION=svc\n"));
+    // As systemd does at a reload. The file is there on v1 only.
+    let _ = File::options().write(true).open(unit.join("devices.allow")).and_then(|mut file| file.write_all(b"a"));
     assert_eq!(host.reachable_in(&unit, &EIGHT), ["195:2"]);
     assert_eq!(host.cli(&["allocate", "--cgroup", &host.name_of(&host.scratch.join("absent"))]).0, 1);
     assert_eq!(host.free().len(), 7);

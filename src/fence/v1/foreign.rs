@@ -11,9 +11,13 @@ use serde::{Deserialize, Serialize};
 
 use super::rules::{LOW_MINORS, Rule, Rules};
 use super::{Level, V1};
-use crate::fence::layer::subtree;
+use crate::fence::layer::{is_there, subtree};
 use crate::fence::{Act, DeviceFence, label, parent_of};
 use crate::model::{DeviceNumber, Policy};
+
+/// An empty child. At a login and at a reload, systemd resets a unit's rules by writing `a`, which the
+/// kernel refuses on a cgroup that has children. systemd removes it with the unit; other owners would not.
+const PIN: &str = "gpufence.pin";
 
 /// What a fence changed in one cgroup. Stored.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -25,8 +29,13 @@ pub(in crate::fence) struct Note {
 
 impl V1 {
     pub(super) fn restrict_foreign(&self, folder: &Path, policy: &Policy<'_>, act: Act) -> Result<bool> {
+        let is_unit = folder.extension().is_some_and(|kind| kind == "slice" || kind == "service" || kind == "scope");
+        let unpinned = is_unit && !is_there(&folder.join(PIN)) && self.layer.list(folder)?.allow_by_default;
         if act == Act::Look {
-            return self.leaks(folder, policy);
+            return Ok(unpinned || self.leaks(folder, policy)?);
+        }
+        if unpinned {
+            self.layer.make(&folder.join(PIN))?;
         }
         let mut levels = self.survey(folder, &closable(policy))?;
         let originals: Vec<Rules> = levels.iter().map(|level| level.wanted.clone()).collect();
@@ -40,7 +49,7 @@ impl V1 {
             level.wanted = level.wanted.restricted(policy).iter().filter(lasts).collect();
         }
         if levels[0].current == levels[0].wanted {
-            return Ok(false);
+            return Ok(unpinned);
         }
         for (depth, (level, original)) in levels.iter().zip(&originals).enumerate().rev() {
             let note = Note {
@@ -59,6 +68,7 @@ impl V1 {
     }
 
     pub(super) fn lift_foreign(&self, folder: &Path) -> Result<()> {
+        self.layer.remove(&folder.join(PIN))?;
         let Some(note) = self.note(folder) else { return Ok(()) };
         let taken =
             note.taken.iter().filter_map(|rule| Some(DeviceNumber::new(rule.target.major?, rule.target.minor?)));
