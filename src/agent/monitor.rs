@@ -72,8 +72,14 @@ impl Core {
                 found.and_then(|gpu| self.ledger.stock().cards.iter().find(|card| card.gpu.devices == gpu.devices));
             card.map_or(id, |card| card.gpu.id.clone())
         };
-        let readings: Readings = readings.into_iter().map(|(id, reading)| (ledger_id(id), reading)).collect();
+        let mut readings: Readings = readings.into_iter().map(|(id, reading)| (ledger_id(id), reading)).collect();
         let users: Users = users.into_iter().map(|(id, users)| (ledger_id(id), users)).collect();
+        for (id, reading) in &mut readings {
+            // Where the driver gives no utilisation, as for a MIG slice, having a process counts as work.
+            if reading.utilization_percent.map_or(reading.processes.is_empty(), |percent| percent == 0) {
+                reading.idle_since = self.readings.get(id).and_then(|last| last.idle_since).or(Some(now().wall));
+            }
+        }
         for (id, fault) in readings.iter().filter_map(|(id, reading)| Some((id, reading.fault.as_ref()?))) {
             if self.ledger.observe_fault(id, fault) {
                 tracing::error!(gpu = %id, ?fault, "withheld as unhealthy");

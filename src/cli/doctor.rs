@@ -1,17 +1,53 @@
-//! `doctor`.
+//! `doctor`: prints what the checks of the host find.
 
+use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anstyle::Style;
+use anyhow::Result;
 use clap::Args;
 
 use super::connect::Connection;
+use super::output::{self, BAD, GOOD, NOTABLE};
+use crate::doctor::{self, Finding, Verdict};
+use crate::wire;
 
 #[derive(Args)]
-pub(super) struct Doctor {}
+pub(super) struct Doctor {
+    /// The settings [default: /etc/gpufence/config.toml, if it is there]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Exit with 1 on a warning too, and not only on a failure
+    #[arg(long)]
+    strict: bool,
+}
 
 impl Doctor {
-    pub(super) fn execute(self, _: &Connection) -> Result<ExitCode> {
-        bail!("not built yet")
+    pub(super) fn execute(self, connection: &Connection) -> Result<ExitCode> {
+        let findings = doctor::examine(self.config.as_deref());
+        let count = |verdict: Verdict| findings.iter().filter(|finding| finding.verdict == verdict).count();
+        let (failures, warnings) = (count(Verdict::Fail), count(Verdict::Warn));
+        let ok = failures == 0 && !(self.strict && warnings > 0);
+        if connection.json {
+            output::json(&serde_json::json!({"ok": ok, "checks": findings}))?;
+        } else {
+            findings.iter().try_for_each(show)?;
+            output::line("")?;
+            output::line(format_args!("{} ok, {warnings} to look at, {failures} failed", count(Verdict::Ok)))?;
+        }
+        Ok(if ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
+}
+
+fn show(finding: &Finding) -> Result<()> {
+    let style = match finding.verdict {
+        _ if !output::has_colour() => Style::new(),
+        Verdict::Ok => GOOD,
+        Verdict::Warn | Verdict::Skip => NOTABLE,
+        Verdict::Fail => BAD,
+    };
+    write!(io::stdout(), "{style}{:4}{style:#}", wire::word(finding.verdict))?;
+    output::line(format_args!("  {:11}  {}", finding.check, finding.detail))?;
+    finding.fix.iter().try_for_each(|fix| output::line(format_args!("{:19}fix: {fix}", "")))
 }

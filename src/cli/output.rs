@@ -1,13 +1,25 @@
 //! Writing to the terminal. Other people's text never reaches it raw.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use comfy_table::{Table, presets};
 use serde::Serialize;
+
+pub(super) const GOOD: Style = AnsiColor::Green.on_default();
+pub(super) const NOTABLE: Style = AnsiColor::Yellow.on_default();
+pub(super) const BAD: Style = AnsiColor::Red.on_default();
+
+/// Whether standard output is a terminal whose user wants colour.
+pub(super) fn has_colour() -> bool {
+    io::stdout().is_terminal()
+        && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+        && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
+}
 
 /// An error, and what to do about it.
 #[derive(Debug, thiserror::Error)]

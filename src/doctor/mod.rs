@@ -1,1 +1,115 @@
-//! Checks of a host.
+//! Checks of a host. They take none of the agent's locks, and change nothing that it owns.
+
+mod access;
+mod fences;
+mod hardware;
+mod warnings;
+
+use std::fmt::Display;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::client::{Client, DEFAULT_SOCKET};
+use crate::config::Config;
+use crate::wire::{Gpu, Node};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Verdict {
+    Ok,
+    /// The agent keeps its promises, but this may not be what the operator wants.
+    Warn,
+    Fail,
+    /// An earlier failure keeps it from being checked.
+    Skip,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Finding {
+    pub check: &'static str,
+    pub verdict: Verdict,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    fn ok(&mut self, check: &'static str, detail: impl Display) {
+        self.add(check, Verdict::Ok, detail, None);
+    }
+
+    fn skip(&mut self, check: &'static str, detail: impl Display) {
+        self.add(check, Verdict::Skip, detail, None);
+    }
+
+    fn warn(&mut self, check: &'static str, detail: impl Display, fix: &str) {
+        self.add(check, Verdict::Warn, detail, Some(fix));
+    }
+
+    fn fail(&mut self, check: &'static str, detail: impl Display, fix: &str) {
+        self.add(check, Verdict::Fail, detail, Some(fix));
+    }
+
+    /// The alternate form gives an error with its causes.
+    fn add(&mut self, check: &'static str, verdict: Verdict, detail: impl Display, fix: Option<&str>) {
+        self.0.push(Finding { check, verdict, detail: format!("{detail:#}"), fix: fix.map(str::to_owned) });
+    }
+}
+
+/// The agent that runs with these settings, and what it says.
+struct Running {
+    client: Client,
+    node: Node,
+    gpus: Vec<Gpu>,
+}
+
+pub(crate) fn examine(file: Option<&Path>) -> Vec<Finding> {
+    let mut findings = Findings::default();
+    if let Some(settings) = access::settings(&mut findings, file) {
+        let agent = agent(&mut findings, &settings);
+        let inventory = hardware::check(&mut findings, &settings.gpus, agent.as_ref());
+        fences::check(&mut findings, &settings.cgroups, &inventory, agent.as_ref());
+        access::api(&mut findings, &settings);
+        access::groups(&mut findings, &settings);
+    }
+    findings.0
+}
+
+fn agent(findings: &mut Findings, settings: &Config) -> Option<Running> {
+    let socket = settings.api.socket.clone().unwrap_or_else(|| DEFAULT_SOCKET.into());
+    if let Err(error) = UnixStream::connect(&socket) {
+        findings.warn(
+            "agent",
+            format!("none is running at {}: {error}", socket.display()),
+            "systemctl enable --now gpufence",
+        );
+        return None;
+    }
+    let ask = || -> anyhow::Result<Running> {
+        let client = Client::builder(socket.to_string_lossy()).build()?;
+        Ok(Running { node: client.node()?, gpus: client.gpus()?.gpus, client })
+    };
+    let agent = ask().map_err(|error| findings.fail("agent", error, warnings::SEE_THE_LOG)).ok()?;
+    if agent.node.version == env!("CARGO_PKG_VERSION") {
+        findings.ok("agent", format_args!("version {} is serving at {}", agent.node.version, socket.display()));
+    } else {
+        let detail = format!("version {} is running, and this is {}", agent.node.version, env!("CARGO_PKG_VERSION"));
+        findings.warn("agent", detail, "systemctl restart gpufence; jobs are not disturbed");
+    }
+    warnings::explain(findings, &agent.node.warnings);
+    Some(agent)
+}
+
+/// The first few, and how many more there are.
+fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
+    const MOST: usize = 8;
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    match items.split_at_checked(MOST) {
+        Some((first, rest)) if !rest.is_empty() => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => items.join(", "),
+    }
+}

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -72,6 +73,9 @@ pub struct Gpu {
     pub utilization_percent: Option<u32>,
     pub memory_used_mib: Option<u64>,
     pub temperature_celsius: Option<u32>,
+    /// Since when it has been held and every reading has found it doing nothing.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub idle_since: Option<Timestamp>,
     pub processes: Vec<GpuProcess>,
     pub allocations: Vec<AllocationId>,
     pub withheld: Vec<Withheld>,

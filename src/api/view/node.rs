@@ -11,6 +11,7 @@ pub(in crate::api) fn gpus(snapshot: &Snapshot) -> Vec<wire::Gpu> {
 pub(in crate::api) fn gpu(snapshot: &Snapshot, index: usize, card: &Card) -> wire::Gpu {
     let (ledger, gpu, reading) = (&snapshot.ledger, &card.gpu, snapshot.readings.get(&card.gpu.id));
     let (withheld, users) = (ledger.withheld(card), ledger.users(card).iter().cloned());
+    let last_grant = ledger.holders(card).filter_map(|(id, _)| Some(ledger.record(id)?.granted_at?.wall)).max();
     wire::Gpu {
         id: gpu.id.clone(),
         index: index as u32,
@@ -24,6 +25,7 @@ pub(in crate::api) fn gpu(snapshot: &Snapshot, index: usize, card: &Card) -> wir
         utilization_percent: reading.and_then(|reading| reading.utilization_percent),
         memory_used_mib: reading.and_then(|reading| reading.memory_used_mib),
         temperature_celsius: reading.and_then(|reading| reading.temperature_celsius),
+        idle_since: reading.and_then(|reading| Some(reading.idle_since?.max(last_grant?))),
         processes: users
             .map(|user| wire::GpuProcess {
                 pid: user.pid,

@@ -1,0 +1,77 @@
+//! `status`: the GPUs, who holds them, and the queue.
+
+mod screen;
+mod view;
+
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::connect::{Connection, through_restarts, when_ready};
+use super::output;
+use crate::client::{self, Client};
+use crate::wire::{Allocation, AllocationFilter, Gpu, Node};
+use screen::Screen;
+
+const COLUMNS: usize = 80;
+
+#[derive(Args)]
+pub(super) struct Status {
+    /// Show it again every second
+    #[arg(long)]
+    watch: bool,
+    /// Shorten nothing to fit 80 columns
+    #[arg(long)]
+    wide: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    node: Node,
+    gpus: Vec<Gpu>,
+    allocations: Vec<Allocation>,
+}
+
+impl Status {
+    pub(super) fn execute(self, connection: &Connection) -> Result<()> {
+        let client = connection.client()?;
+        let mut report = when_ready(|| fetch(&client))?;
+        loop {
+            if connection.json { output::json(&report) } else { self.show(&report) }?;
+            if !self.watch {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_secs(1));
+            report = fetch(&client).or_else(|error| {
+                output::note(format_args!("{error}; waiting for it"));
+                through_restarts(|| fetch(&client))
+            })?;
+        }
+    }
+
+    fn show(&self, report: &Report) -> Result<()> {
+        let mut screen = Screen::new(if self.wide { usize::MAX } else { COLUMNS }, output::has_colour());
+        view::draw(&mut screen, report, Timestamp::now());
+        let text = match (self.watch, io::stdout().is_terminal()) {
+            (false, _) => screen.text,
+            (true, false) => screen.text + "\n",
+            // Overwriting each line, and then clearing what is left, does not flicker.
+            (true, true) => format!("\x1b[H{}\x1b[J", screen.text.replace('\n', "\x1b[K\n")),
+        };
+        let mut stdout = io::stdout().lock();
+        stdout.write_all(text.as_bytes())?;
+        Ok(stdout.flush()?)
+    }
+}
+
+fn fetch(client: &Client) -> Result<Report, client::Error> {
+    Ok(Report {
+        node: client.node()?,
+        gpus: client.gpus()?.gpus,
+        allocations: client.allocations(&AllocationFilter::default())?.allocations,
+    })
+}

@@ -1,0 +1,168 @@
+//! What `status` says, and in which order.
+
+use std::collections::HashMap;
+
+use anstyle::Style;
+use jiff::Timestamp;
+
+use super::Report;
+use super::screen::{Cell, Screen, plain, styled};
+use crate::cli::output::{BAD, GOOD, NOTABLE};
+use crate::wire::{Allocation, AllocationId, Gpu, Request, State, WithheldReason, word};
+
+/// A job that loads its data is idle too, so only a longer pause stands out.
+const LONG_IDLE_SECONDS: i64 = 600;
+
+pub(super) fn draw(screen: &mut Screen, report: &Report, now: Timestamp) {
+    let Report { node, gpus, allocations } = report;
+    let (version, cordoned) = (word(node.cgroup_version), if node.cordoned { ", cordoned" } else { "" });
+    let fences = if node.enforcing { format!("fenced by cgroup {version}") } else { "not fenced (mock mounts)".into() };
+    let headline =
+        format!("{}: {} of {} GPUs free, {fences}{cordoned}", node.name, node.available.gpus, node.capacity.gpus);
+    screen.paragraph(&styled(Style::new().bold(), headline));
+    for run in gpus.chunk_by(|a, b| a.model == b.model) {
+        if let Some(model) = &run[0].model {
+            screen.paragraph(&plain(format_args!("{}: {model}", span_of(run))));
+        }
+    }
+
+    let by_id: HashMap<&AllocationId, &Allocation> = allocations.iter().map(|one| (&one.id, one)).collect();
+    let rows = gpus.iter().flat_map(|gpu| gpu_rows(gpu, &by_id, now));
+    let without_gpu = allocations.iter().filter(|one| one.state != State::Queued && one.gpus.is_empty()).map(|one| {
+        let [id, owner, age, left] = holder(one, now);
+        [plain("-"), plain("no GPU"), id, owner, age, left, plain(""), plain("")]
+    });
+    let header = ["GPU", "STATE", "ALLOCATION", "OWNER", "AGE", "LEFT", "USE", "MEMORY"];
+    screen.table(header, rows.chain(without_gpu).collect());
+
+    let mut queue: Vec<(usize, &Allocation)> =
+        allocations.iter().filter_map(|one| Some((one.queue_position?, one))).collect();
+    queue.sort_by_key(|(position, _)| *position);
+    let queue = queue.into_iter().map(|(position, one)| {
+        let [id, owner, waited, _] = holder(one, now);
+        [plain(format_args!("#{position}")), id, owner, waited, plain(wants(&one.request))]
+    });
+    screen.table(["QUEUE", "ALLOCATION", "OWNER", "WAITED", "WANTS"], queue.collect());
+
+    let warnings = node.warnings.iter().map(|warning| styled(NOTABLE, format_args!("warning: {}", warning.detail)));
+    let notes: Vec<Cell> = notes(gpus).into_iter().chain(warnings).collect();
+    if !notes.is_empty() {
+        screen.text.push('\n');
+        notes.iter().for_each(|note| screen.paragraph(note));
+    }
+}
+
+/// One row for each holder: shares of a GPU get one each.
+fn gpu_rows(gpu: &Gpu, by_id: &HashMap<&AllocationId, &Allocation>, now: Timestamp) -> Vec<[Cell; 8]> {
+    let mut holders: Vec<[Cell; 4]> = gpu
+        .allocations
+        .iter()
+        // The two lists are fetched one after the other.
+        .map(|id| by_id.get(id).map_or_else(|| [plain(id), plain(""), plain(""), plain("")], |one| holder(one, now)))
+        .collect();
+    if holders.is_empty() {
+        holders.push(Default::default());
+    }
+    let usage = gpu.utilization_percent.map_or("-".into(), |percent| format!("{percent}%"));
+    let memory = match (gpu.memory_used_mib, gpu.memory_mib) {
+        (Some(used), Some(all)) => format!("{}/{}G", gib(used), gib(all)),
+        (None, Some(all)) => format!("{}G", gib(all)),
+        (_, None) => "-".into(),
+    };
+    let mut own = [plain(gpu.index), state(gpu, now), plain(usage), plain(memory)];
+    let row = |[id, owner, age, left]: [Cell; 4]| {
+        let [index, state, usage, memory] = std::mem::take(&mut own);
+        [index, state, id, owner, age, left, usage, memory]
+    };
+    holders.into_iter().map(row).collect()
+}
+
+fn state(gpu: &Gpu, now: Timestamp) -> Cell {
+    let worst = gpu.withheld.iter().map(|why| why.reason).max_by_key(|reason| tone(*reason) == BAD);
+    match (worst, gpu.idle_since.map(|since| now.duration_since(since).as_secs())) {
+        (Some(reason), _) => styled(tone(reason), word(reason)),
+        (None, _) if gpu.allocations.is_empty() => styled(GOOD, "free"),
+        (None, Some(idle)) => {
+            styled(if idle < LONG_IDLE_SECONDS { Style::new() } else { NOTABLE }, format_args!("idle {}", brief(idle)))
+        }
+        (None, None) => plain("in use"),
+    }
+}
+
+fn tone(reason: WithheldReason) -> Style {
+    if matches!(reason, WithheldReason::Unhealthy | WithheldReason::Missing) { BAD } else { NOTABLE }
+}
+
+/// Its id, owner, age and time left.
+fn holder(allocation: &Allocation, now: Timestamp) -> [Cell; 4] {
+    let owner = allocation.owner.as_deref().unwrap_or("(adopted)");
+    let age = now.duration_since(allocation.granted_at.unwrap_or(allocation.created_at)).as_secs();
+    let left = match (allocation.state, allocation.expires_at) {
+        (State::Releasing, _) => "ending".into(),
+        (_, Some(at)) => brief(at.duration_since(now).as_secs()),
+        (_, None) => "-".into(),
+    };
+    [plain(&allocation.id), plain(owner.strip_prefix("user:").unwrap_or(owner)), plain(brief(age)), plain(left)]
+}
+
+fn wants(request: &Request) -> String {
+    let gpus = match (&request.gpu_ids, request.count()) {
+        (Some(names), _) => format!("GPU {}", names.join(",")),
+        (None, 1) => "1 GPU".into(),
+        (None, count) => format!("{count} GPUs"),
+    };
+    let parts = [
+        Some(gpus),
+        request.model.clone(),
+        request.min_gpu_memory_mib.map(|mib| format!("at least {}G", gib(mib))),
+        request.share_mib.map(|mib| format!("a share of {}G", gib(mib))),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+/// Why GPUs are withheld, and the processes that are on a GPU without holding it.
+fn notes(gpus: &[Gpu]) -> Vec<Cell> {
+    let mut notes = Vec::new();
+    for run in gpus.chunk_by(|a, b| a.withheld == b.withheld) {
+        // The strays below say more of a busy GPU.
+        for why in run[0].withheld.iter().filter(|why| why.reason != WithheldReason::Busy) {
+            let detail = why.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
+            notes.push(styled(tone(why.reason), format_args!("{} {}{detail}", span_of(run), word(why.reason))));
+        }
+    }
+    for gpu in gpus {
+        let is_held_by = |id: &AllocationId| gpu.allocations.contains(id);
+        for stray in gpu.processes.iter().filter(|process| !process.allocation.as_ref().is_some_and(is_held_by)) {
+            let user = stray.user.as_deref().unwrap_or("an unknown user");
+            let memory = stray.memory_mib.map(|mib| format!(", using {mib} MiB")).unwrap_or_default();
+            notes.push(styled(
+                NOTABLE,
+                format_args!("GPU {} has a stray: pid {} of {user}{memory}", gpu.index, stray.pid),
+            ));
+        }
+    }
+    notes
+}
+
+fn span_of(run: &[Gpu]) -> String {
+    match run {
+        [first, .., last] => format!("GPUs {}-{}", first.index, last.index),
+        _ => format!("GPU {}", run[0].index),
+    }
+}
+
+fn gib(mib: u64) -> String {
+    let gib = mib as f64 / 1024.0;
+    if gib < 9.95 { format!("{}", (gib * 10.0).round() / 10.0) } else { format!("{gib:.0}") }
+}
+
+/// A duration in six columns at most.
+fn brief(seconds: i64) -> String {
+    match seconds.max(0) {
+        seconds @ ..60 => format!("{seconds}s"),
+        60..3600 => format!("{}m", seconds / 60),
+        3600..86_400 => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+        86_400..8_640_000 => format!("{}d{:02}h", seconds / 86_400, seconds / 3600 % 24),
+        _ => format!("{}d", seconds / 86_400),
+    }
+}

@@ -1,0 +1,153 @@
+//! The cgroup mounts, a fence on trial, the fences of running jobs, and the guard.
+
+use std::collections::BTreeSet;
+
+use nix::unistd::geteuid;
+
+use super::{Findings, Running, listed, warnings};
+use crate::config::Cgroups;
+use crate::fence::trial::Ground;
+use crate::model::{DeviceNumber, Inventory};
+use crate::wire::{Access, AllocationFilter, Code, Origin, State, word};
+
+const LOGINS: &str = "user.slice";
+const OTHERS_RULE: &str = "remove that rule (a unit's DevicePolicy= or DeviceAllow=, or a container's device list), \
+    or set cgroups.hierarchy to a place outside it";
+
+pub(super) fn check(findings: &mut Findings, settings: &Cgroups, inventory: &Inventory, agent: Option<&Running>) {
+    let ground = mounts(findings, settings);
+    if geteuid().is_root() {
+        findings.ok("privileges", "running as root");
+    } else {
+        findings.fail("privileges", "only root can make and probe fences", "sudo gpufence doctor");
+    }
+    let Some(ground) = ground.filter(|_| geteuid().is_root()) else {
+        return findings.skip("fence", "it takes root and a real cgroup mount to try one");
+    };
+    trial(findings, &ground, inventory);
+    if let Some(agent) = agent
+        && let Err(error) = allocations(findings, agent)
+    {
+        findings.fail("allocations", error, warnings::SEE_THE_LOG);
+    }
+    guard(findings, &ground, settings, &inventory.classes.gpu_nodes);
+}
+
+fn mounts(findings: &mut Findings, settings: &Cgroups) -> Option<Ground> {
+    let fix =
+        "mount cgroup2, or the v1 devices controller, below /sys/fs/cgroup; check cgroups.mtab and cgroups.version";
+    let ground = Ground::find(settings).map_err(|error| findings.fail("cgroups", error, fix)).ok()?;
+    let mount = ground.mount().display();
+    if !ground.is_enforcing() {
+        let detail = format!("{mount} is a plain folder, so the kernel denies nothing");
+        findings.fail("cgroups", detail, "remove cgroups.mtab from the settings");
+        return None;
+    }
+    findings.ok("cgroups", format_args!("{} at {mount}", word(ground.version())));
+    match ground.missing_controllers().as_slice() {
+        [] => findings.ok("controllers", "cpu and memory are there"),
+        missing => findings.warn(
+            "controllers",
+            format_args!("no {} controller: such limits are not enforced", missing.join(" or ")),
+            "mount it or have it delegated, and look for cgroup_disable= in /proc/cmdline",
+        ),
+    }
+    Some(ground)
+}
+
+fn trial(findings: &mut Findings, ground: &Ground, inventory: &Inventory) {
+    let fix = "run on Linux 4.18 or later with CONFIG_CGROUP_DEVICE or CONFIG_CGROUP_BPF, with the cgroup mount \
+        writable, and with CAP_SYS_ADMIN and CAP_MKNOD";
+    let outcome = match ground.try_fence(&inventory.classes, &inventory.shared_devices) {
+        Ok(outcome) => outcome,
+        Err(error) => return findings.fail("fence", error, fix),
+    };
+    let parent = outcome.parent.display();
+    if !outcome.denied_above.is_empty() {
+        let devices = listed(&outcome.denied_above);
+        let detail = format!("somebody else's rule, on {parent} or above it, denies {devices} even when granted");
+        findings.fail("fence", detail, OTHERS_RULE);
+    }
+    match outcome.granted.filter(|_| outcome.closed > 0) {
+        _ if !outcome.wrong.is_empty() => {
+            findings.fail("fence", format_args!("the kernel did not follow a fence on {}", listed(&outcome.wrong)), fix)
+        }
+        Some(granted) => findings.ok(
+            "fence",
+            format_args!(
+                "proved on a scratch cgroup: {granted} and /dev/null open, {} other nodes denied",
+                outcome.closed
+            ),
+        ),
+        None => findings.fail("fence", format_args!("{parent} lets too few devices through to prove one"), OTHERS_RULE),
+    }
+}
+
+/// The agent does the probing, since it knows not to take a probe for a job's process.
+fn allocations(findings: &mut Findings, agent: &Running) -> anyhow::Result<()> {
+    let active = agent.client.allocations(&AllocationFilter { state: Some(State::Active), ..Default::default() })?;
+    let (mut sound, before) = (0, findings.0.len());
+    for allocation in &active.allocations {
+        let id = &allocation.id;
+        // The rules of an adopted cgroup are not the agent's.
+        if allocation.origin == Origin::Adopted {
+            continue;
+        }
+        let report = match agent.client.verify(id) {
+            Ok(report) => report,
+            Err(error) if matches!(error.code(), Some(Code::WrongState | Code::NotFound)) => continue,
+            Err(_) if agent.client.allocation(id).is_ok_and(|now| now.state != State::Active) => continue,
+            Err(error) => {
+                findings.warn(
+                    "allocations",
+                    format_args!("cannot probe {id}: {error}"),
+                    &format!("gpufence verify {id}"),
+                );
+                continue;
+            }
+        };
+        let wrongly = |actual: Access| {
+            let checks = report.devices.iter().filter(|check| check.actual == actual && check.expected != actual);
+            Some(listed(checks.map(|check| check.device))).filter(|devices| !devices.is_empty())
+        };
+        if let Some(devices) = wrongly(Access::Allow) {
+            findings.fail("allocations", format_args!("{id} can open {devices}, not its own"), warnings::SEE_THE_LOG);
+        }
+        if let Some(devices) = wrongly(Access::Deny) {
+            let detail = format!("somebody else's rule, on the cgroup of {id} or above it, denies it {devices}");
+            findings.fail("allocations", detail, OTHERS_RULE);
+        }
+        sound += usize::from(report.ok);
+    }
+    if sound > 0 && findings.0.len() == before {
+        findings.ok("allocations", format_args!("{sound} probed from inside, and each fence holds"));
+    }
+    Ok(())
+}
+
+fn guard(findings: &mut Findings, ground: &Ground, settings: &Cgroups, nodes: &BTreeSet<DeviceNumber>) {
+    let logins = ground.mount().join(LOGINS);
+    let add = format!("set cgroups.guard = [\"{LOGINS}\"], and restart the agent");
+    if settings.guard.is_empty() {
+        return findings.warn("logins", "there is no guard, so a login can open any GPU without asking", &add);
+    }
+    if logins.is_dir() && !settings.guard.iter().any(|name| name.below(ground.mount()) == logins) {
+        findings.warn("logins", format_args!("{LOGINS}, where logins run, is not guarded as a whole"), &add);
+    }
+    for name in &settings.guard {
+        if !name.below(ground.mount()).is_dir() {
+            let fix = "check the name in cgroups.guard; the agent guards it once it is there";
+            findings.warn("logins", format_args!("the guarded cgroup {name} is not there"), fix);
+            continue;
+        }
+        match ground.opens(name, nodes) {
+            Ok(open) if open.is_empty() => findings.ok("logins", format_args!("{name} can open no GPU")),
+            Ok(open) => findings.fail(
+                "logins",
+                format_args!("{name} should be guarded, but can open {}", listed(open)),
+                "start the agent with these settings: systemctl restart gpufence",
+            ),
+            Err(error) => findings.warn("logins", error, "run doctor again; the cgroup may have been changing"),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! The driver, the GPUs and their device nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use super::{Findings, Running, listed, warnings};
+use crate::config::Gpus;
+use crate::gpu::{Hardware, device_at};
+use crate::model::{DeviceNumber, Inventory, SIMULATED_MAJOR, WithheldReason};
+use crate::wire::{Gpu, word};
+
+pub(super) fn check(findings: &mut Findings, settings: &Gpus, agent: Option<&Running>) -> Inventory {
+    let hardware = match Hardware::new(settings) {
+        Ok(hardware) => hardware,
+        Err(error) => {
+            findings.fail("gpus", error, "correct the [gpus] settings");
+            return Inventory::default();
+        }
+    };
+    // An agent knows better than a guarded login can, and may have let go of the driver for an upgrade.
+    hardware.hold_driver(agent.is_none());
+    let mut inventory = hardware.discover();
+    let mut nodes: Vec<&Vec<DeviceNumber>> = inventory.gpus.iter().map(|gpu| &gpu.devices).collect();
+    match agent {
+        Some(agent) => {
+            nodes = agent.gpus.iter().map(|gpu| &gpu.devices).collect();
+            inventory.classes.gpu_nodes.extend(nodes.iter().copied().flatten());
+            health(findings, &agent.gpus);
+        }
+        None => warnings::explain(findings, &inventory.warnings),
+    }
+    if nodes.is_empty() {
+        let fix = "load the GPU's driver (`nvidia-smi` or `rocm-smi` should list it), or declare them in gpus.devices";
+        findings.warn("gpus", "none found", fix);
+        return inventory;
+    }
+    let driver = inventory.driver_version.as_ref().map(|version| format!(", with NVIDIA's driver {version}"));
+    let how = if settings.devices.is_some() { "declared" } else { "found" };
+    findings.ok("gpus", format_args!("{} {how}{}", nodes.len(), driver.unwrap_or_default()));
+    let main_nodes = nodes.iter().filter_map(|devices| devices.first()).copied();
+    device_nodes(findings, settings, main_nodes.filter(|node| node.major != SIMULATED_MAJOR).collect());
+    inventory
+}
+
+fn health(findings: &mut Findings, gpus: &[Gpu]) {
+    for (gpu, why) in gpus.iter().flat_map(|gpu| gpu.withheld.iter().map(move |why| (gpu, why))) {
+        let fix = match why.reason {
+            WithheldReason::Unhealthy => format!("reset or replace it, then: gpufence uncordon {}", gpu.index),
+            WithheldReason::Missing => format!("bring it back, or forget it: gpufence uncordon {}", gpu.index),
+            WithheldReason::Busy => "end that process, or add its program to gpus.ignore_holders".into(),
+            _ => continue,
+        };
+        let detail = why.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
+        findings.warn("gpus", format_args!("GPU {} is {}{detail}", gpu.index, word(why.reason)), &fix);
+    }
+}
+
+/// A fence only takes away: a job also needs a file for its GPU, and the permission to open it.
+fn device_nodes(findings: &mut Findings, settings: &Gpus, wanted: BTreeSet<DeviceNumber>) {
+    let dev = settings.host_root.join("dev");
+    let files = walkdir::WalkDir::new(&dev).max_depth(2).same_file_system(true).into_iter().flatten();
+    let files = files.filter(|file| !file.path_is_symlink()).map(walkdir::DirEntry::into_path);
+    let found: BTreeMap<DeviceNumber, PathBuf> =
+        files.filter_map(|file| Some((device_at(&file).filter(|node| wanted.contains(node))?, file))).collect();
+    let absent: Vec<_> = wanted.iter().filter(|node| !found.contains_key(node)).collect();
+    let is_private = |file: &&PathBuf| file.metadata().is_ok_and(|metadata| metadata.mode() & 0o006 != 0o006);
+    let private: Vec<_> = found.values().filter(is_private).map(|file| file.display()).collect();
+    if !absent.is_empty() {
+        let fix = "have the driver make them: run `nvidia-smi` as root, or `udevadm trigger`";
+        findings.warn("nodes", format_args!("{} has no file for {}", dev.display(), listed(&absent)), fix);
+    } else if !private.is_empty() {
+        let fix = "add the users to the group of these files; the fences still decide who opens which";
+        findings.warn("nodes", format_args!("not every user may open {}", listed(private)), fix);
+    } else if !found.is_empty() {
+        findings.ok("nodes", format_args!("each GPU has a file in {} that jobs may open", dev.display()));
+    }
+}

@@ -1,0 +1,33 @@
+//! What to do about each of the node's warnings.
+
+use super::{Findings, Verdict};
+use crate::model::Warning;
+
+pub(super) const SEE_THE_LOG: &str = "read the agent's log: journalctl -u gpufence";
+
+pub(super) fn explain(findings: &mut Findings, warnings: &[Warning]) {
+    use Verdict::{Fail, Warn};
+    for warning in warnings {
+        let (check, verdict, fix) = match warning.code.as_str() {
+            "nvml_unavailable" => {
+                ("driver", Warn, "install the libnvidia-ml that matches the loaded driver, or set gpus.nvml_library")
+            }
+            "nvml_gpu_unavailable" | "discovery_stalled" | "gpu_skipped" => {
+                ("driver", Warn, "look for the driver's errors in `dmesg`; a GPU may need a reset")
+            }
+            "uvm_missing" => ("driver", Fail, "run `nvidia-modprobe -u -c 0`; CUDA does not start without it"),
+            "discovery_failed" => ("driver", Fail, "mount /proc and /sys below gpus.host_root, or correct it"),
+            "topology_mismatch" => ("settings", Warn, "save `nvidia-smi topo -m` to gpus.topology_file again"),
+            "exclude_unmatched" => ("settings", Warn, "name the GPU by an id from `gpufence status --json`"),
+            "shared_device_is_gpu" => ("settings", Warn, "take it out of gpus.shared_devices"),
+            "not_enforcing" => ("agent", Fail, "remove cgroups.mtab from the settings, and restart the agent as root"),
+            "store_unavailable" => {
+                ("agent", Fail, "make room in state_dir and let root write there; the agent retries")
+            }
+            "store_corrupt" => ("agent", Warn, "set again any cordons that were lost; a restart clears this warning"),
+            "repair_failed" | "guard_failed" => ("agent", Fail, SEE_THE_LOG),
+            _ => ("agent", Warn, SEE_THE_LOG),
+        };
+        findings.add(check, verdict, &warning.detail, Some(fix));
+    }
+}
