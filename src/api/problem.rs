@@ -35,6 +35,8 @@ impl IntoResponse for Refusal {
             code: self.code,
         };
         let mut response = (status, [(header::CONTENT_TYPE, MEDIA_TYPE)], Json(problem)).into_response();
+        // For the metrics.
+        response.extensions_mut().insert(self.code);
         if self.code == Code::Unauthenticated {
             response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }

@@ -1,17 +1,32 @@
 //! `serve --simulate`: settings that need no set-up, and stay out of a real agent's way.
 
-use std::fs::{self, DirBuilder};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 
 use super::output;
 use crate::config::Config;
+use crate::process;
 
 const ROOTS_FOLDER: &str = "/run/gpufence-sim";
 const SOCKET: &str = "api.sock";
+const MAX_AGENTS: u32 = 8;
+
+/// What this process chose at its start, and keeps through a reload of the settings.
+struct Place {
+    /// Tells its folder and hierarchy from those of the same user's other simulated agents.
+    suffix: String,
+    listen: SocketAddr,
+    scheme: &'static str,
+    _lock: Option<File>,
+}
+
+static PLACE: OnceLock<Place> = OnceLock::new();
 
 /// Where a simulated agent may be listening: this user's, then root's.
 pub(super) fn sockets() -> Vec<PathBuf> {
@@ -21,18 +36,16 @@ pub(super) fn sockets() -> Vec<PathBuf> {
 
 /// Fills in whatever the settings leave open.
 pub(super) fn adapt(settings: &mut Config, count: u32) -> Result<()> {
-    let folder = folder();
-    let own = |name: &str| -> Result<PathBuf> {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o755)
-            .create(&folder)
-            .with_context(|| format!("cannot make {}", folder.display()))?;
-        ensure!(is_own(&folder), "{} belongs to another user", folder.display());
-        Ok(folder.join(name))
+    let place = match PLACE.get() {
+        Some(place) => place,
+        None => choose(settings).map(|place| PLACE.get_or_init(|| place))?,
     };
+    let own = |name: &str| own_folder(&place.suffix).map(|folder| folder.join(name));
+    if settings.api.listen.is_none() {
+        (settings.api.listen, settings.api.anonymous_read) = (Some(place.listen), true);
+    }
     settings.gpus.simulate = Some(count);
-    settings.cgroups.hierarchy.get_or_insert("gpufence-sim".parse()?);
+    settings.cgroups.hierarchy.get_or_insert(format!("gpufence-sim{}", place.suffix).parse()?);
     if settings.state_dir.is_none() {
         settings.state_dir = Some(own("state")?);
     }
@@ -52,6 +65,35 @@ pub(super) fn adapt(settings: &mut Config, count: u32) -> Result<()> {
     Ok(())
 }
 
+fn choose(settings: &Config) -> Result<Place> {
+    let (suffix, lock) = if settings.state_dir.is_none() { claim()? } else { (String::new(), None) };
+    let free_port = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr();
+    let listen = settings.api.listen.map_or_else(free_port, Ok).context("cannot find a port for the status page")?;
+    Ok(Place { suffix, listen, scheme: if settings.api.tls.is_some() { "https" } else { "http" }, _lock: lock })
+}
+
+/// The first of this user's folders that no agent has.
+fn claim() -> Result<(String, Option<File>)> {
+    for suffix in (1..=MAX_AGENTS).map(|n| if n == 1 { String::new() } else { format!("-{n}") }) {
+        let path = own_folder(&suffix)?.join("lock");
+        let file = OpenOptions::new().append(true).create(true).mode(0o600).open(&path);
+        if let Ok(lock) = process::lock(file.with_context(|| format!("cannot open {}", path.display()))?, "its folder")
+        {
+            return Ok((suffix, Some(lock)));
+        }
+    }
+    bail!("{MAX_AGENTS} simulated agents are running already")
+}
+
+fn own_folder(suffix: &str) -> Result<PathBuf> {
+    let mut folder = folder();
+    folder.as_mut_os_string().push(suffix);
+    let made = DirBuilder::new().recursive(true).mode(0o755).create(&folder);
+    made.with_context(|| format!("cannot make {}", folder.display()))?;
+    ensure!(is_own(&folder), "{} belongs to another user", folder.display());
+    Ok(folder)
+}
+
 pub(super) fn suggest(count: u32, socket: &Path, enforcing: bool) -> Result<()> {
     let program = std::env::args().next().unwrap_or_else(|| "gpufence".into());
     let flag = if sockets().iter().any(|known| known == socket) {
@@ -66,7 +108,9 @@ pub(super) fn suggest(count: u32, socket: &Path, enforcing: bool) -> Result<()> 
     {
         output::line(format_args!("  {program}{flag} {command}"))?;
     }
-    output::line(format_args!("  curl --unix-socket {} http://localhost/v1/node", socket.display()))
+    output::line(format_args!("  curl --unix-socket {} http://localhost/v1/node", socket.display()))?;
+    let place = PLACE.get().expect("the settings were adapted first");
+    output::line(format_args!("The status page is at {}://{}/", place.scheme, place.listen))
 }
 
 fn folder() -> PathBuf {

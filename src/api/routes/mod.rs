@@ -4,14 +4,16 @@ mod allocations;
 mod events;
 mod launch;
 mod links;
+mod metrics;
 mod node;
+mod page;
 mod usage;
 mod yarn;
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::http::{Method, Uri};
+use axum::{Extension, Router, middleware, routing};
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -42,14 +44,20 @@ pub(super) fn described() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(launch::logs))
         .routes(routes!(events::events))
         .routes(routes!(usage::usage))
+        .routes(routes!(metrics::metrics))
+        .routes(routes!(page::page))
         .routes(routes!(yarn::yarn_resource))
 }
 
 pub(super) fn router(api: Arc<Api>) -> Router {
+    let counts = metrics::Counts::new();
     Router::from(described())
+        .route("/page/{file}", routing::get(page::part))
         .fallback(async |uri: Uri| Code::NotFound.because(format!("there is no route {}", uri.path())))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             Code::MethodNotAllowed.because(format!("{} does not take {method}", uri.path()))
         })
+        .layer(Extension(counts.clone()))
+        .layer(middleware::from_fn_with_state((api.clone(), counts), metrics::count))
         .with_state(api)
 }

@@ -1,0 +1,133 @@
+//! The metrics that add up over the agent's run.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use axum::extract::{Request, State};
+use axum::http::{Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::Response;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
+
+use super::Labels;
+use crate::agent::{Agent, Change, Snapshot};
+use crate::api::Api;
+use crate::model::{AllocationId, Code, GpuId, Phase, Record};
+use crate::wire::word;
+
+pub(in crate::api) struct Counts {
+    grants: Histogram,
+    waits: Histogram,
+    refusals: Family<Labels, Counter>,
+    releases: Family<Labels, Counter>,
+    faults: Counter,
+    seen: Mutex<Option<Seen>>,
+}
+
+/// How far the events have been counted.
+struct Seen {
+    revision: u64,
+    queued: HashSet<AllocationId>,
+    faulty: HashSet<GpuId>,
+}
+
+impl Seen {
+    fn at(snapshot: &Snapshot) -> Self {
+        let queued = snapshot.ledger.queue().cloned().collect();
+        Self { revision: snapshot.revision, queued, faulty: faulty(snapshot) }
+    }
+}
+
+fn faulty(snapshot: &Snapshot) -> HashSet<GpuId> {
+    snapshot.ledger.stock().cards.iter().filter(|card| card.fault.is_some()).map(|card| card.gpu.id.clone()).collect()
+}
+
+impl Counts {
+    pub(in crate::api) fn new() -> Arc<Self> {
+        let counts = Self {
+            grants: Histogram::new([0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0]),
+            waits: Histogram::new([1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0]),
+            refusals: Family::default(),
+            releases: Family::default(),
+            faults: Counter::default(),
+            seen: Mutex::default(),
+        };
+        // `increase` misses the first step of a series that does not start at 0, and these call for an alert.
+        for code in [Code::EnforcementFailed, Code::StoreUnavailable, Code::Internal] {
+            counts.refusals.get_or_create(&vec![("code", word(code))]).inc_by(0);
+        }
+        Arc::new(counts)
+    }
+
+    pub(super) fn register(&self, registry: &mut Registry, snapshot: &Snapshot) {
+        registry.register(
+            "grant_duration_seconds",
+            "From request to answer, of grants made at once",
+            self.grants.clone(),
+        );
+        registry.register("queue_wait_seconds", "From request to grant, of those that queued", self.waits.clone());
+        registry.register("refusals", "Failed requests, by code", self.refusals.clone());
+        registry.register("releases", "Ended allocations, by reason", self.releases.clone());
+        registry.register("gpu_faults", "Times that a GPU became unhealthy", self.faults.clone());
+        registry.register("repairs", "Differences from the kernel, mended", ConstCounter::new(snapshot.repairs));
+    }
+
+    /// Counts the events since the last request. That takes no thread, and a scrape is a request too.
+    fn catch_up(&self, agent: &Agent) {
+        let mut seen = self.seen.lock().expect("no panic is survived");
+        let snapshot = agent.snapshot();
+        let seen = seen.get_or_insert_with(|| Seen::at(&snapshot));
+        if seen.revision == snapshot.revision {
+            return;
+        }
+        let faulty = faulty(&snapshot);
+        self.faults.inc_by(faulty.difference(&seen.faulty).count() as u64);
+        let Some(events) = agent.events_after(seen.revision, &snapshot, usize::MAX) else {
+            return *seen = Seen::at(&snapshot);
+        };
+        (seen.revision, seen.faulty) = (snapshot.revision, faulty);
+        for event in events {
+            if let Change::Allocation(record) = event.change {
+                self.count_change(&record, &mut seen.queued);
+            }
+        }
+    }
+
+    fn count_change(&self, record: &Record, queued: &mut HashSet<AllocationId>) {
+        if record.phase == Phase::Queued {
+            queued.insert(record.id.clone());
+        } else if queued.remove(&record.id)
+            && let Some(granted) = record.granted_at
+        {
+            self.waits.observe(granted.wall.duration_since(record.created_at).as_secs_f64().max(0.0));
+        }
+        if let Some(reason) = record.release_reason.filter(|_| record.phase == Phase::Released) {
+            self.releases.get_or_create(&vec![("reason", word(reason))]).inc();
+        }
+    }
+}
+
+/// Stands around every route.
+pub(in crate::api) async fn count(
+    State((api, counts)): State<(Arc<Api>, Arc<Counts>)>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if let Ok(agent) = api.agent() {
+        counts.catch_up(agent);
+    }
+    // Only `/v1/allocations/{id}` has three segments and takes PUT.
+    let asks_for_grant = request.method() == Method::PUT && request.uri().path().matches('/').count() == 3;
+    let began = Instant::now();
+    let response = next.run(request).await;
+    if let Some(code) = response.extensions().get::<Code>() {
+        counts.refusals.get_or_create(&vec![("code", word(code))]).inc();
+    } else if asks_for_grant && response.status() == StatusCode::CREATED {
+        counts.grants.observe(began.elapsed().as_secs_f64());
+    }
+    response
+}

@@ -1,0 +1,30 @@
+//! Prometheus metrics. No label has an allocation's id or labels, so the series are bounded.
+
+mod counts;
+mod gauges;
+
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::http::header;
+use axum::response::IntoResponse;
+use prometheus_client::encoding::prometheus_text::{CONTENT_TYPE, encode};
+use prometheus_client::registry::Registry;
+
+use crate::api::extract::Call;
+pub(super) use counts::{Counts, count};
+
+type Labels = Vec<(&'static str, String)>;
+
+/// Metrics for Prometheus
+#[utoipa::path(get, path = "/metrics", tag = "node", responses(
+    (status = 200, description = "Prometheus's text format", body = String, content_type = "text/plain"),
+))]
+pub(super) async fn metrics(call: Call, Extension(counts): Extension<Arc<Counts>>) -> impl IntoResponse {
+    let (mut registry, snapshot) = (Registry::with_prefix("gpufence"), call.agent.snapshot());
+    gauges::register(&mut registry, &call.agent, &snapshot);
+    counts.register(&mut registry, &snapshot);
+    let mut text = String::new();
+    encode(&mut text, &registry).expect("a string takes any write");
+    ([(header::CONTENT_TYPE, CONTENT_TYPE)], text)
+}

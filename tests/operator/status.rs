@@ -1,0 +1,117 @@
+//! `gpufence status`.
+
+use std::process::{Command, Stdio};
+
+use unicode_width::UnicodeWidthStr;
+
+use crate::machine::address;
+use crate::support::{BIN, Host, Value, eventually, json};
+use crate::{ODD_TEXT, admit, background, on_nvidia};
+
+fn shown(host: &Host) -> String {
+    let (status, text, errors) = host.cli(&["status"]);
+    assert_eq!((status, errors.as_str()), (0, ""));
+    text
+}
+
+/// The first line that has `word`, with single spaces.
+#[track_caller]
+fn line_with(text: &str, word: &str) -> String {
+    let line = text.lines().find(|line| line.contains(word)).unwrap_or_else(|| panic!("no {word} in:\n{text}"));
+    line.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn it_shows_holders_readings_health_strays_and_the_queue() {
+    let (host, machine) = on_nvidia();
+    host.grant("train", json!({"gpu_ids": ["0"], "time_limit_seconds": 3 * 86_400 + 1800}));
+    host.grant("forgotten", json!({"gpu_ids": ["1"]}));
+    let stray = host.sleeper();
+    machine.set(address(0), "use 97");
+    machine.set(address(0), "memory 81559 61440");
+    machine.set(address(2), format_args!("compute {stray} 700"));
+    machine.set(address(3), "ecc 2");
+    eventually("the readings", || host.gpus()[3]["withheld"] != json!([]) && host.free().is_empty());
+    eventually("the memory in use", || host.gpus()[0]["memory_used_mib"] == 61440);
+    host.expect(202, "PUT", "/v1/allocations/next", json!({"gpu_count": 2, "model": "h100", "queue": true}));
+
+    let text = shown(&host);
+    assert!(text.contains("0 of 4 GPUs free, not fenced") && text.contains("GPUs 0-3: NVIDIA H100"), "{text}");
+    let train = line_with(&text, "train");
+    assert!(train.starts_with("0 in use train ") && train.ends_with(" 3d00h 97% 60/80G"), "{text}");
+    assert!(line_with(&text, "forgotten").starts_with("1 idle "), "{text}");
+    assert!(line_with(&text, "busy").starts_with("2 busy "), "{text}");
+    assert!(text.contains(&format!("GPU 2 has a stray: pid {stray} of ")), "{text}");
+    assert!(text.contains("GPU 3 unhealthy: uncorrectable memory errors"), "{text}");
+    let next = line_with(&text, "next");
+    assert!(next.starts_with("#1 next ") && next.ends_with(" 2 GPUs, h100"), "{text}");
+}
+
+#[test]
+fn a_gpu_is_idle_from_its_grant_or_its_last_work_whichever_is_later() {
+    let (host, machine) = on_nvidia();
+    let idle_since = || host.gpus()[0]["idle_since"].clone();
+    assert_eq!(idle_since(), Value::Null);
+    let granted_at = host.grant_gpus("job", 1)["granted_at"].clone();
+    assert_eq!(idle_since(), granted_at);
+    machine.set(address(0), "use 5");
+    eventually("it to work", || idle_since().is_null());
+    machine.set(address(0), "use 0");
+    eventually("it to rest", || idle_since().is_string());
+    let rested = idle_since();
+    assert_ne!(rested, granted_at);
+    machine.set(address(0), "temperature 40 92 89");
+    eventually("another reading", || host.gpus()[0]["temperature_celsius"] == 40);
+    assert_eq!(idle_since(), rested);
+}
+
+#[test]
+fn long_wide_and_odd_text_fits_80_columns_and_stays_text() {
+    let (mut host, name, id) = (Host::mock(), "研究".repeat(30), "j".repeat(128));
+    let [caller] = admit(&mut host, ["wide"]);
+    host.settings["api"]["clients"][0]["name"] = json!(format!("{ODD_TEXT}{name}"));
+    host.set(json!({"node": {"name": name}, "gpus": {"declared_memory_mib": 16384}})).start();
+    caller.grant(&id, json!({"gpu_count": 1, "share_mib": 1024}));
+    caller.grant("second-share", json!({"gpu_count": 1, "share_mib": 1024}));
+    caller.grant("cpus-only", json!({"gpu_count": 0}));
+    host.expect(200, "POST", "/v1/gpus/5/cordon", json!({"reason": format!("{ODD_TEXT} {name}")}));
+
+    let text = shown(&host);
+    assert!(text.lines().all(|line| line.width() <= 80), "{text}");
+    assert!(!text.contains(['\u{1b}', '\u{202e}']), "{text:?}");
+    assert!(text.contains(r#"GPU 5 cordoned: a\u{1b}[2J"\\n\u{202e}z"#), "{text}");
+    assert!(line_with(&text, "second-share").starts_with("second-share "), "{text}");
+    assert!(line_with(&text, "cpus-only").starts_with("- no GPU "), "{text}");
+    assert!(!text.contains(&id) && host.cli(&["status", "--wide"]).1.contains(&id));
+    assert!(!host.log().contains(['\u{202e}']) && !host.log().contains("\u{1b}[2J"), "{:?}", host.log());
+}
+
+#[test]
+fn colour_needs_a_terminal_and_yields_to_no_color() {
+    let mut host = Host::mock();
+    host.start();
+    let on_terminal = |no_color: &str| {
+        let mut script = Command::new("script");
+        script.args(["--quiet", "--return", "--command", r#""$BIN" status"#, "/dev/null"]).stdin(Stdio::null());
+        script.envs([("BIN", BIN), ("SHELL", "/bin/sh"), ("TERM", "xterm"), ("NO_COLOR", no_color)]);
+        let output = script.env("GPUFENCE_AGENT", host.dir.join("api.sock")).output().expect("util-linux's script");
+        String::from_utf8(output.stdout).unwrap()
+    };
+    assert!(on_terminal("").contains("\u{1b}[32mfree"));
+    for text in [on_terminal("1"), shown(&host)] {
+        assert!(text.contains("8 of 8 GPUs free") && !text.contains('\u{1b}'), "{text:?}");
+    }
+}
+
+#[test]
+fn watching_goes_on_through_a_restart() {
+    let mut host = Host::mock();
+    host.start();
+    let (_, printed) = background(&host, host.command(&["status", "--watch"]));
+    eventually("the first view", || printed().contains("8 of 8 GPUs free"));
+    host.crash();
+    eventually("it to say that the agent is away", || printed().contains("waiting for it"));
+    host.start();
+    host.grant_gpus("job", 3);
+    eventually("the next view", || printed().contains("5 of 8 GPUs free"));
+}

@@ -1,0 +1,84 @@
+// A simulated agent on mock mounts, which ends with its test.
+
+import { spawn } from "node:child_process";
+import { createHash } from "node:crypto";
+import { once } from "node:events";
+import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { createServer } from "node:net";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { setTimeout as pause } from "node:timers/promises";
+
+/** Text that would do something in a page or a metrics file, if it got there raw. */
+export const ODD_TEXT = '<b id="odd">"\\&amp;</b>';
+
+/** Each client's token is `token-` and its key here. */
+const CLIENTS = { admin: "ops", vision: "vision", speech: "speech", odd: `${ODD_TEXT}\n` };
+
+export async function eventually(what, holds) {
+  const deadline = Date.now() + 60000;
+  while (!(await holds())) {
+    if (Date.now() > deadline) throw new Error(`gave up waiting for ${what}`);
+    await pause(25);
+  }
+}
+
+/** Below the range that the kernel gives to outgoing connections, so it stays free through a restart. */
+async function freePort() {
+  for (;;) {
+    const port = 10000 + Math.floor(Math.random() * 20000);
+    const server = createServer().listen(port, "127.0.0.1");
+    if (await once(server, "listening").catch(() => false)) {
+      await once(server.close(), "close");
+      return port;
+    }
+  }
+}
+
+export async function startAgent(test, { gpus = 8, anonymous = true } = {}) {
+  const [folder, port] = [mkdtempSync(join(tmpdir(), "gpufence-page-")), await freePort()];
+  mkdirSync(join(folder, "devices"));
+  writeFileSync(join(folder, "mtab"), `none ${folder}/devices cgroup rw,devices 0 0\n`);
+  const clients = Object.entries(CLIENTS).map(([key, name]) => {
+    const digest = createHash("sha256").update(`token-${key}`).digest("hex");
+    return `{ name = ${JSON.stringify(name)}, role = "admin", token_sha256 = "${digest}" }`;
+  });
+  const settings = `state_dir = "${folder}/state"
+    node.name = "gpu-07"
+    cgroups.mtab = "${folder}/mtab"
+    [api]
+    socket = "${folder}/api.sock"
+    listen = "127.0.0.1:${port}"
+    anonymous_read = ${anonymous}
+    clients = [${clients.join(", ")}]`;
+  writeFileSync(join(folder, "config.toml"), settings);
+
+  let child;
+  const agent = {
+    url: `http://127.0.0.1:${port}/`,
+    async start() {
+      const args = ["serve", "--simulate", String(gpus), "--config", join(folder, "config.toml")];
+      child = spawn(process.env.GPUFENCE_BIN, args, { stdio: "ignore" });
+      const isReady = async () => (await fetch(`${agent.url}readyz`).catch(() => ({}))).ok;
+      await eventually("the agent to be ready", isReady);
+    },
+    async stop() {
+      if (child.exitCode === null && child.signalCode === null) await Promise.all([once(child, "exit"), child.kill()]);
+    },
+    async call(method, path, body, client = "admin") {
+      const headers = { Authorization: `Bearer token-${client}`, Connection: "close" };
+      const answer = await fetch(agent.url + path, { method, headers, body: JSON.stringify(body) });
+      const text = await answer.text();
+      if (!answer.ok) throw new Error(`${method} ${path}: ${text}`);
+      return text;
+    },
+    grant: (id, request, client) => agent.call("PUT", `v1/allocations/${id}`, request, client),
+    release: (id) => agent.call("DELETE", `v1/allocations/${id}`),
+  };
+  test.after(async () => {
+    await agent.stop();
+    rmSync(folder, { recursive: true });
+  });
+  await agent.start();
+  return agent;
+}
