@@ -1,1 +1,113 @@
-//! A Kubernetes device plugin.
+//! A Kubernetes device plugin, which puts the pods' GPUs into the ledger.
+
+mod calls;
+mod containers;
+mod keeper;
+mod prefer;
+mod protocol;
+mod service;
+mod tenure;
+#[cfg(test)]
+mod tests;
+mod view;
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use tokio::net::UnixListener;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use crate::client::Client;
+use calls::Kubelet;
+use keeper::Keeper;
+use service::{PATIENCE, Service};
+pub(crate) use tenure::Waits;
+
+const ROUND: Duration = Duration::from_secs(1);
+
+struct Plugin {
+    service: Arc<Service>,
+    kubelet: Kubelet,
+    resource: String,
+    server: Option<JoinHandle<()>>,
+    agent_seen: Instant,
+}
+
+/// Serves the kubelet whose folder is `root`, through restarts of that and of the agent.
+pub(crate) fn run(agent: Client, root: PathBuf, resource: String, waits: Waits) -> Result<Infallible> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let kubelet = Kubelet { root, runtime: runtime.handle().clone() };
+    let folder = kubelet.plugin_folder();
+    let lock = File::open(&folder).with_context(|| format!("cannot open the kubelet's folder {}", folder.display()))?;
+    lock.try_lock().with_context(|| format!("another gpufence kubelet-plugin is using {}", folder.display()))?;
+
+    let keeper = Mutex::new(Keeper::new(agent.clone(), kubelet.clone(), resource.clone(), waits));
+    let service = Arc::new(Service { agent, keeper, offer: watch::Sender::default() });
+    let mut plugin = Plugin { service, kubelet, resource, server: None, agent_seen: Instant::now() };
+    let mut last_complaint = None;
+    loop {
+        let complaint = plugin.round().err().map(|error| format!("{error:#}"));
+        if complaint != last_complaint {
+            match &complaint {
+                Some(error) => tracing::warn!(?error, "will keep trying"),
+                None => tracing::info!("in order again"),
+            }
+        }
+        last_complaint = complaint;
+        std::thread::sleep(ROUND);
+    }
+}
+
+impl Plugin {
+    fn round(&mut self) -> Result<()> {
+        // A kubelet that starts removes every socket in its folder.
+        if self.service.offer.is_closed() || !self.kubelet.plugin_socket().exists() {
+            // Until it knows the plugin, a kubelet restarts containers without asking: free nothing.
+            self.publish()?;
+            return self.register();
+        }
+        let settled = self.service.keeper().settle();
+        self.publish().and(settled)
+    }
+
+    fn publish(&mut self) -> Result<()> {
+        let mut offer = self.service.offer.borrow().clone();
+        let outcome = self.service.keeper().offer().map(|fresh| (offer, self.agent_seen) = (fresh, Instant::now()));
+        // A short absence of the agent is waited out, since a pod that finds no healthy GPU fails.
+        if self.agent_seen.elapsed() > PATIENCE {
+            offer.devices.iter_mut().for_each(|device| device.health = view::UNHEALTHY.into());
+        }
+        if offer != *self.service.offer.borrow() {
+            let healthy = offer.devices.iter().filter(|device| device.health != view::UNHEALTHY).count();
+            tracing::info!(healthy, all = offer.devices.len(), "offering GPUs");
+            self.service.offer.send_replace(offer);
+        }
+        outcome
+    }
+
+    fn register(&mut self) -> Result<()> {
+        ensure!(self.kubelet.is_in_sight()?, "the plugin must see the host's processes: give its pod hostPID");
+        let socket = self.kubelet.plugin_socket();
+        let _ = fs::remove_file(&socket);
+        let listener = {
+            let _entered = self.kubelet.runtime.enter();
+            UnixListener::bind(&socket).with_context(|| format!("cannot listen at {}", socket.display()))?
+        };
+        if let Some(old) = self.server.replace(self.kubelet.runtime.spawn(self.service.clone().serve(listener))) {
+            old.abort();
+        }
+        self.kubelet.register(&self.resource)?;
+        let deadline = Instant::now() + PATIENCE;
+        while self.service.offer.is_closed() {
+            ensure!(Instant::now() < deadline, "the kubelet took the registration, and does not ask for the GPUs");
+            std::thread::sleep(ROUND / 20);
+        }
+        tracing::info!(resource = self.resource, "registered with the kubelet");
+        Ok(())
+    }
+}
