@@ -10,7 +10,7 @@ from typing import Any
 from machine import GPUS, Machine, wait_for
 
 PROBE = "/mnt/bin/probe-gpus"
-DETACHED = "</dev/null >>/tmp/jobs.log 2>&1"
+DETACHED = "</dev/null >>/var/log/jobs 2>&1"
 GUARD = '[cgroups]\nguard = ["user.slice"]\n'
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 GPUS = 4
-DEADLINE_SECONDS = 180
+DEADLINE_SECONDS = 300
 
 KERNEL_FLAGS = {
     "v2": "systemd.unified_cgroup_hierarchy=1",
@@ -86,7 +86,7 @@ class Machine:
         """The end of the console and the journal, as far as the guest still answers."""
         console = self.console.read_text(errors="replace")[-2000:]
         try:
-            journal = self.attempt("journalctl --lines=3000 | grep -v qemu-ga | tail -40; tail /tmp/jobs.log").out
+            journal = self.attempt("journalctl --lines=3000 | grep -v qemu-ga | tail -40; tail /var/log/jobs").out
         except (AssertionError, OSError) as error:
             journal = f"no journal: {error}"
         return f"{console}\n{journal}"

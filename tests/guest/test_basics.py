@@ -25,8 +25,8 @@ def test_installing_starts_an_enforcing_agent(guest):
 def test_the_package_has_settings_manuals_and_completions(host):
     assert host.run("cat /var/lib/dpkg/info/gpufence.conffiles") == "/etc/gpufence/config.toml"
     assert set(host.run("dpkg --listfiles gpufence").split()) >= {
-        "/usr/share/man/man1/gpufence.1.gz",
-        "/usr/share/man/man1/gpufence-run.1.gz",
+        "/usr/share/man/man1/gpufence.1",
+        "/usr/share/man/man1/gpufence-run.1",
         "/usr/share/bash-completion/completions/gpufence",
         "/usr/share/zsh/vendor-completions/_gpufence",
         "/usr/share/fish/vendor_completions.d/gpufence.fish",

@@ -9,7 +9,7 @@ ADDRESSES = [f"0000:00:0{slot}.0" for slot in (3, 4, 5, 6)]
 
 
 def nodes(host, address):
-    return sorted(host.run(f"cat /sys/bus/pci/devices/{address}/drm/*/dev").split())
+    return sorted(host.run(f"cat /sys/bus/pci/devices/{address}/drm/{{card,render}}*/dev").split())
 
 
 def missing(host):
