@@ -118,6 +118,7 @@ class Machine:
         # One CPU: with more, this QEMU's emulation can crash a kernel that is patching its own code.
         # fmt: off
         command: list[str | Path] = [
+            "/usr/bin/setpriv", "--pdeathsig=KILL",
             loader, "--library-path", f"{libraries}:{loader.parent}", qemu / "usr/bin/qemu-system-x86_64",
             "-L", qemu / "usr/share/qemu", "-L", qemu / "usr/share/seabios",
             "-accel", "tcg", "-smp", "1", "-m", "1024", "-nodefaults", "-display", "none", "-no-reboot",
