@@ -1,4 +1,4 @@
-"""The drop-ins in docs/systemd.md, word for word, pin a service to its GPUs."""
+"""The drop-in in docs/systemd.md, word for word, pins a service to its GPUs."""
 
 import re
 from pathlib import Path
@@ -15,9 +15,8 @@ PINNED = only(1, 2)
 @pytest.fixture(scope="module")
 def service(guest):
     name = fresh_id("inference")
-    drop_ins = dict(re.findall(r"```ini\n# \S+/inference\.service\.d/(\S+)\n(.*?)```", MANUAL.read_text(), re.S))
-    for file in ["gpus.conf"] if guest.layout == "v2" else drop_ins:
-        guest.write(f"/run/systemd/system/{name}.service.d/{file}", drop_ins[file])
+    (recipe,) = re.findall(r"```ini\n(# /etc/systemd/system/inference\.service\.d/.*?)```", MANUAL.read_text(), re.S)
+    guest.write(f"/run/systemd/system/{name}.service.d/gpus.conf", recipe)
     guest.write(
         f"/run/systemd/system/{name}.service",
         f"[Service]\nUser=alice\nExecStart={PROBE} {name}\nRestart=on-failure\nStartLimitInterval=0\n",
