@@ -1,16 +1,19 @@
 //! `gpufence doctor`.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use crate::machine::Machine;
-use crate::support::{EIGHT, Host, Value, json, on_both_versions, write};
+use crate::support::{EIGHT, Host, NOBODY, Value, json, on_both_versions, write};
 
 on_both_versions!(
     it_proves_a_fence_and_leaves_nothing_behind,
     it_disturbs_no_running_agent,
     it_tells_whether_the_guard_is_up,
     it_names_somebody_elses_rule_above_the_hierarchy,
+    without_root_it_proves_nothing_and_says_so,
 );
 
 struct Report {
@@ -101,6 +104,14 @@ fn it_names_somebody_elses_rule_above_the_hierarchy(mut host: Host) {
     let report = Report::of(&host);
     report.has("fail", "fence", &format!("rule, on {} or above it, denies", above.display()));
     report.has("fail", "fence", "195:3").has("fail", "allocations", "job or above it, denies it 195:3");
+}
+
+fn without_root_it_proves_nothing_and_says_so(host: Host) {
+    let mut doctor = Command::new(host.public_binary());
+    let output = doctor.args(["doctor", "--config"]).arg(host.config()).uid(NOBODY).gid(NOBODY).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(text.contains("fix: sudo gpufence doctor") && text.contains("skip  fence"), "{text}");
 }
 
 #[test]

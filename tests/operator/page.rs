@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::support::{BIN, Caller, Host, NOBODY, Value, eventually, free_port, is_root, json};
+use crate::support::{Caller, Host, NOBODY, Value, eventually, free_port, is_root, json};
 use crate::{background, machine};
 
 #[test]
@@ -39,9 +39,7 @@ fn links_name_each_known_pair_once() {
 fn two_simulated_agents_each_print_a_page_of_their_own() {
     let host = Host::mock();
     // Root would get real cgroups, and a folder outside this test's.
-    let (program, runtime) = (host.dir.join("gpufence"), host.dir.join("runtime"));
-    // In another process, so that no thread of this one forks while the copy is open for writing.
-    assert!(Command::new("install").arg(BIN).arg(&program).status().unwrap().success());
+    let (program, runtime) = (host.public_binary(), host.dir.join("runtime"));
     std::fs::create_dir(&runtime).unwrap();
     std::os::unix::fs::chown(&runtime, is_root().then_some(NOBODY), None).unwrap();
     let start = |count: &str| {

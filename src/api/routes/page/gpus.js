@@ -82,7 +82,11 @@ function meters({ utilization_percent: percent, memory_used_mib: used, memory_mi
   const meter = (name, fraction, value) => {
     const level = make("i");
     level.style.width = `${Math.round(Math.min(fraction ?? 0, 1) * 100)}%`;
-    return [make("span.muted", name), fraction === null ? make("span") : make("span.meter", level), make("span.value", value)];
+    return [
+      make("span.muted", name),
+      fraction === null ? make("span") : make("span.meter", level),
+      make("span.value", value),
+    ];
   };
   const memory = all && `${used === null ? "" : `${gib(used)} / `}${gib(all)} GiB`;
   return [
