@@ -168,10 +168,15 @@ fn no_crash_takes_an_answer_back(mut host: Host) {
     let mut workers: Vec<Worker> = (0..3).map(new).collect();
     for _ in 0..kills {
         std::thread::scope(|scope| {
+            let (answered, answers) = std::sync::mpsc::channel();
             for worker in &mut workers {
-                scope.spawn(|| while worker.step(&host) {});
+                let (host, answered) = (&host, answered.clone());
+                scope.spawn(move || while worker.step(host) && answered.send(()).is_ok() {});
             }
-            std::thread::sleep(Duration::from_micros(chance.u64(0..50_000)));
+            drop(answered);
+            // Counting answers first keeps the agent as busy on a slow machine as on a fast one.
+            answers.iter().take(chance.usize(0..8)).for_each(drop);
+            std::thread::sleep(Duration::from_micros(chance.u64(0..10_000)));
             host.signal(host.agent_pid(), Signal::SIGKILL);
         });
         host.crash();
