@@ -27,7 +27,7 @@ pub(crate) fn document() -> Value {
     let mut document = serde_json::to_value(routes::described().into_openapi()).expect("the document serialises");
     for (path, methods) in document["paths"].as_object_mut().into_iter().flatten() {
         for (method, operation) in methods.as_object_mut().into_iter().flatten() {
-            if matches!(path.as_str(), "/healthz" | "/readyz") {
+            if matches!(path.as_str(), "/" | "/healthz" | "/readyz") {
                 operation["security"] = json!([]);
                 add_problems(operation, if path == "/readyz" { &[Code::NotReady] } else { &[] });
                 continue;
