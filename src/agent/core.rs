@@ -10,7 +10,7 @@ use super::persist::Keeper;
 use super::release::Watches;
 use super::{Agent, Caller, Change, Snapshot, now, unknown};
 use crate::ledger::Ledger;
-use crate::model::{AllocationId, Inventory, Readings, Record, Refusal, Warning};
+use crate::model::{AllocationId, GpuId, Inventory, Readings, Record, Refusal, Warning};
 
 pub(super) type Job = Box<dyn FnOnce(&mut Core) + Send>;
 pub(super) type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
@@ -24,6 +24,8 @@ pub(super) struct Core {
     pub ledger: Ledger,
     pub inventory: Arc<Inventory>,
     pub readings: Arc<Readings>,
+    /// When the driver was last asked about a GPU outside the rounds of readings.
+    pub asked: BTreeMap<GpuId, Instant>,
     pub keeper: Keeper,
     pub watches: Watches,
     /// Moves one process at a time, so that none can join two allocations at once.
@@ -50,6 +52,7 @@ impl Core {
             ledger: snapshot.ledger.clone(),
             inventory: snapshot.inventory.clone(),
             readings: Arc::default(),
+            asked: BTreeMap::new(),
             keeper: Keeper::default(),
             watches: Watches::default(),
             mover: Worker::new("mover", &agent),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::core::Core;
 use super::{Agent, now, start};
@@ -22,8 +23,14 @@ pub(super) fn run(agent: &Agent, mut known: Inventory) {
                 core.reconcile_all();
             });
         }
-        let (readings, users) = read(agent, &known);
-        agent.tell(move |core| core.take_readings(readings, users));
+        let began = Instant::now();
+        let (readings, mut users) = read(agent, &known);
+        agent.tell(move |core| {
+            // What the driver has said since, at a release, is newer.
+            core.asked.retain(|_, at| *at > began);
+            users.retain(|id, _| !core.asked.contains_key(id));
+            core.take_readings(readings, users);
+        });
     }
 }
 

@@ -217,6 +217,7 @@ impl Core {
         self.asker.run(
             move |agent| monitor::attribute(agent, &agent.hardware.ask(&gpus)),
             move |core, users| {
+                core.asked.extend(users.keys().map(|id| (id.clone(), Instant::now())));
                 core.ledger.observe_users(users);
                 core.ledger.finish_release(&id, exit_code, now());
                 core.idle(&id);

@@ -1,4 +1,4 @@
-//! The agent's log.
+//! The agent's log, down to its last line.
 
 use anyhow::Result;
 use tracing::{Event, Level, Subscriber};
@@ -40,5 +40,32 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         write!(line, "<{priority}>")?;
         context.format_fields(line.by_ref(), event)?;
         writeln!(line)
+    }
+}
+
+/// A thread that died halfway leaves state that only recovery can be trusted with.
+pub(super) fn abort_on_panic() {
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!("{panic}");
+        std::process::abort();
+    }));
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    #[test]
+    fn a_panic_on_any_thread_is_logged_and_ends_the_process() {
+        if std::env::var_os("GPUFENCE_TEST_PANIC").is_some() {
+            super::start().unwrap();
+            super::abort_on_panic();
+            return drop(std::thread::spawn(|| panic!("halfway")).join());
+        }
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        again.args(["--exact", std::thread::current().name().unwrap()]).current_dir(std::env::temp_dir());
+        let output = again.env("GPUFENCE_TEST_PANIC", "1").output().unwrap();
+        assert_eq!(output.status.signal(), Some(libc::SIGABRT));
+        assert!(String::from_utf8_lossy(&output.stderr).contains("halfway"));
     }
 }

@@ -41,11 +41,7 @@ pub(super) struct Serve {
 impl Serve {
     pub(super) fn execute(self) -> Result<()> {
         logging::start()?;
-        // A thread that died halfway leaves state that only recovery can be trusted with.
-        std::panic::set_hook(Box::new(|panic| {
-            tracing::error!("{panic}");
-            std::process::abort();
-        }));
+        logging::abort_on_panic();
         let settings = self.load()?;
         let socket = settings.api.socket.clone().unwrap_or_else(|| DEFAULT_SOCKET.into());
         let (api, heartbeats, address) =
