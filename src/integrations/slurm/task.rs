@@ -36,16 +36,21 @@ pub(crate) fn environment(node: &str, job: u32, bound: &[usize]) -> Result<BTree
             "this task could open {device}, which is not the job's: slurm.conf needs PrologFlags=Contain"
         );
     }
-    // On v1, Slurm has fences of its own round steps and tasks, and counts from 0 behind them.
     let opens =
         |place: &usize| allocation.gpus[*place].devices.iter().all(|node| probe(node) != Some(Err(Errno::EPERM)));
-    let visible = (0..allocation.gpus.len()).filter(opens).enumerate();
-    let is_bound = |(ordinal, place): &(usize, usize)| match own.version {
+    let visible: Vec<usize> = (0..allocation.gpus.len()).filter(opens).collect();
+    Ok(narrowed(allocation.env, &choose(&visible, &numbers, bound, own.version)))
+}
+
+/// The `visible` places that `bound` means, each after its ordinal. With `ConstrainDevices`, which v1
+/// needs, Slurm fences steps and tasks itself, and counts from 0 behind that. Without, it uses its `numbers`.
+fn choose(visible: &[usize], numbers: &[usize], bound: &[usize], version: CgroupVersion) -> Vec<(usize, usize)> {
+    let is_bound = |(ordinal, place): &(usize, usize)| match version {
+        _ if bound.len() == visible.len() => true,
         CgroupVersion::V1 => bound.contains(ordinal),
         CgroupVersion::V2 => numbers.get(*place).is_some_and(|number| bound.contains(number)),
     };
-    let chosen: Vec<(usize, usize)> = visible.filter(is_bound).collect();
-    Ok(narrowed(allocation.env, &chosen))
+    visible.iter().copied().enumerate().filter(is_bound).collect()
 }
 
 /// An allocation's environment for some of its GPUs, each given by its ordinal for the task and its
@@ -70,6 +75,16 @@ fn narrowed(mut env: BTreeMap<String, String>, chosen: &[(usize, usize)]) -> BTr
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn slurms_numbers_are_understood_with_and_without_its_own_fence() {
+        for version in [CgroupVersion::V1, CgroupVersion::V2] {
+            assert_eq!(choose(&[1], &[2, 5], &[0], version), [(0, 1)]);
+            assert_eq!(choose(&[0, 1], &[2, 5], &[], version), []);
+        }
+        assert_eq!(choose(&[0, 1], &[1, 2], &[1], CgroupVersion::V1), [(1, 1)]);
+        assert_eq!(choose(&[0, 1], &[1, 2], &[1], CgroupVersion::V2), [(0, 0)]);
+    }
 
     #[test]
     fn a_task_counts_its_gpus_afresh_but_names_them_as_its_job_does() {

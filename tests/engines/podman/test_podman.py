@@ -62,6 +62,14 @@ class Podman(unittest.TestCase):
         self.assertEqual(output("gpufence", "run", "-g", "2", "--", "sh", "-c", line), "opens=01")
         eventually("the release", lambda: not agent.allocations() and not specs())
 
+    def test_a_detached_container_keeps_the_allocation_that_started_it(self):
+        line = f'podman run --detach --device "$GPUFENCE_CDI_DEVICE" {IMAGE} sleep 600'
+        container = output("gpufence", "run", "--", "sh", "-c", line)
+        self.assertEqual(output("podman", "exec", container, "probe"), "opens=0")
+        self.assertNotEqual(agent.cli("allocate", "--gpu", "0", check=False).returncode, 0)
+        run("podman", "stop", "--time=0", container)
+        eventually("the release", lambda: not agent.allocations())
+
     def test_a_container_of_any_user_gets_the_nodes_and_the_environment(self):
         device = allocate("nodes", "1,3")
         self.assertEqual(device, f"{KIND}=nodes")
