@@ -156,7 +156,7 @@ class Slurm(unittest.TestCase):
         self.addCleanup(agents["a"].cli, "uncordon", "0")
         agents["a"].cli("cordon", "2", "--reason", 'fan [2] "loud" State=DOWN')
         eventually("the drain", lambda: state("a") == "drained gpufence: GPU 2 is cordoned (fan [2]  loud  State=DOWN)")
-        self.assertEqual(state("b"), "idle none")
+        eventually("the other node to be idle", lambda: state("b") == "idle none")
         agents["a"].cli("uncordon", "2")
         eventually("the drain to be lifted", lambda: state("a") == "idle none")
 
