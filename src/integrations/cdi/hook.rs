@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::host;
 use crate::client::Client;
+use crate::integrations::host;
 use crate::wire::{self, Allocation, State};
 
 /// What matters of the state that an OCI runtime gives its hooks.

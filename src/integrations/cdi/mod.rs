@@ -4,7 +4,6 @@
 //! runs that between making the container's cgroup and starting the workload, and it attaches the cgroup.
 
 pub(crate) mod hook;
-pub(crate) mod host;
 mod specs;
 
 pub(crate) use specs::Specs;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::host::Nodes;
+use crate::integrations::host::Nodes;
 use crate::wire::{Allocation, AllocationId, DeviceNumber};
 
 /// Longer than the hook waits for an agent that is recovering.

@@ -18,7 +18,7 @@ use super::protocol::{Assigned, Equipment, Offer};
 use super::tenure::{Tenure, Waits};
 use super::view::{LABEL, View, gpu_of};
 use crate::client::Client;
-use crate::integrations::cdi::host::Nodes;
+use crate::integrations::host::Nodes;
 use crate::wire::{Allocation, AllocationFilter, AllocationId, Gpu, GpuId, Release, Request, State, WithheldReason};
 
 pub(super) struct Keeper {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use crate::client::Client;
-use crate::integrations::cdi::host::Nodes;
+use crate::integrations::host::Nodes;
 use crate::wire::{Gpu, WithheldReason};
 
 /// The GPUs with these names, or else all on offer. Slurm numbers them by their place in this list.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::note::{self, Note};
 use super::{JOB_LABEL, NODE_LABEL, Node};
-use crate::integrations::cdi::host;
+use crate::integrations::host;
 use crate::wire::{Allocation, AllocationId, CgroupVersion, Code, Release, Request, State};
 
 /// How long the Epilog waits for a job's last processes to go.

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
 use super::note::Note;
-use crate::integrations::cdi::host::{self, Nodes};
+use crate::integrations::host::{self, Nodes};
 use crate::wire::{CgroupVersion, DeviceNumber};
 
 /// Slurm sets these for every vendor at once, by numbers that may be wrong behind a fence.
