@@ -1,13 +1,14 @@
 //! `allocate`: an allocation for somebody else to fill.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::connect::{Connection, when_ready};
 use super::request::{self, RequestFlags};
 use super::{output, queue};
 use crate::client::Client;
-use crate::wire::{CgroupVersion, Release, Request};
+use crate::integrations::host;
+use crate::wire::{Release, Request};
 
 #[derive(Args)]
 pub(super) struct Allocate {
@@ -67,9 +68,5 @@ impl Allocate {
 fn own_cgroup(client: &Client) -> Result<String> {
     ensure!(!client.address().contains("://"), "--cgroup self needs the agent's Unix socket");
     let version = when_ready(|| client.node())?.cgroup_version;
-    let own = procfs::process::Process::myself()?.cgroups()?.0.into_iter().find(|cgroup| match version {
-        CgroupVersion::V1 => cgroup.controllers.iter().any(|controller| controller == "devices"),
-        CgroupVersion::V2 => cgroup.hierarchy == 0,
-    });
-    Ok(own.context("this process has no cgroup in the agent's hierarchy")?.pathname)
+    Ok(host::cgroup_of(std::process::id(), version)?.to_string_lossy().into_owned())
 }

@@ -49,6 +49,17 @@ impl Config {
     fn conflict(&self) -> Option<(String, String)> {
         let found = |key: &str, cause: String| Some((key.to_owned(), cause));
         let api = &self.api;
+        let paths = [
+            ("state_dir", self.state_dir.as_ref()),
+            ("api.socket", api.socket.as_ref()),
+            ("gpus.host_root", Some(&self.gpus.host_root)),
+            ("gpus.topology_file", self.gpus.topology_file.as_ref()),
+            ("cgroups.mtab", self.cgroups.mtab.as_ref()),
+            ("cdi.spec_dir", Some(&self.cdi.spec_dir)),
+        ];
+        if let Some((key, _)) = paths.iter().find(|(_, path)| path.is_some_and(|path| path.as_os_str().is_empty())) {
+            return found(key, "the path is empty; leave the key out for its default".into());
+        }
         if let Some(listen) = api.listen
             && !(listen.ip().is_loopback() || api.tls.is_some() || api.allow_plaintext)
         {

@@ -18,6 +18,7 @@ fn every_fault_names_its_file_line_and_cause() {
         ("[gpus]\n\ndevices = [\"195\"]", 3, "major:minor"),
         ("[gpus]\ndevices = [\"195:0\", \"226:0+195:0\"]", 2, "195:0 is given twice"),
         ("[gpus]\ndevices = [\"195:0\"]\nshared_devices = [\"195:0\"]", 3, "is a GPU too"),
+        ("[cgroups]\nmtab = \"\"", 2, "the path is empty"),
         ("[node]\ncpus = -1", 2, "not a number of cpus"),
         ("[api]\n\nlisten = \"0.0.0.0:7195\"", 3, "allow_plaintext"),
         (&format!("\n{}", client("a")), 2, "either token_sha256 or cert_name"),
