@@ -61,12 +61,11 @@ fn a_queued_run_shows_its_place_survives_a_restart_and_leaves_on_ctrl_c() {
     host.start();
     host.grant_gpus("hog", 8);
     let [impatient, patient] = ["impatient", "patient"].map(|id| {
-        let pid = host.adopt(
-            host.command(&["run", "--id", id, "true"])
-                .stderr(File::create(host.dir.join(id)).unwrap())
-                .spawn()
-                .unwrap(),
-        );
+        // A shell starts its background jobs, and so perhaps these tests, with SIGINT ignored.
+        let mut run = Command::new("env");
+        run.args(["--default-signal=INT", BIN, "run", "--id", id, "true"])
+            .env("GPUFENCE_AGENT", host.dir.join("api.sock"));
+        let pid = host.adopt(run.stderr(File::create(host.dir.join(id)).unwrap()).spawn().unwrap());
         eventually("its place in line", || fs::read_to_string(host.dir.join(id)).unwrap().contains("(hog)"));
         pid
     });
