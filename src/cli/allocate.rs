@@ -7,7 +7,7 @@ use super::connect::{Connection, when_ready};
 use super::request::{self, RequestFlags};
 use super::{output, queue};
 use crate::client::Client;
-use crate::integrations::host;
+use crate::process;
 use crate::wire::{Release, Request};
 
 #[derive(Args)]
@@ -68,5 +68,5 @@ impl Allocate {
 fn own_cgroup(client: &Client) -> Result<String> {
     ensure!(!client.address().contains("://"), "--cgroup self needs the agent's Unix socket");
     let version = when_ready(|| client.node())?.cgroup_version;
-    Ok(host::cgroup_of(std::process::id(), version)?.to_string_lossy().into_owned())
+    Ok(process::cgroup_of(std::process::id(), version)?.to_string_lossy().into_owned())
 }

@@ -17,7 +17,7 @@ use nix::unistd::geteuid;
 use super::connect::{Connection, through_restarts};
 use super::request::RequestFlags;
 use super::{enter, output, queue};
-use crate::integrations::host::cgroup_of;
+use crate::process::cgroup_of;
 use crate::wire::Request;
 
 /// As `env` has them.
@@ -57,13 +57,16 @@ impl Run {
             Request { pids: vec![pid], release_when_empty: true, ..request }
         };
         let allocation = queue::obtain(&client, &id, &request)?;
-        // It has a thread of its own.
-        drop(client);
         let fence = allocation.cgroup.as_ref().filter(|_| allocation.enforced.devices);
-        // The mounts may be mock, or read-only here.
-        if joins_itself && fence.is_none_or(|cgroup| enter::by_files(&cgroup.procs_files).is_err()) {
-            let client = connection.client()?;
-            through_restarts(|| client.join(&id, pid))?;
+        if joins_itself {
+            let address = client.address().to_owned();
+            // It has a thread of its own.
+            drop(client);
+            // The mounts may be mock, or read-only here.
+            if fence.is_none_or(|cgroup| enter::by_files(&cgroup.procs_files).is_err()) {
+                let client = connection.builder(&address)?.build()?;
+                through_restarts(|| client.join(&id, pid))?;
+            }
         }
         if let Some(cgroup) = fence {
             let inside = cgroup_of(pid, cgroup.version)?.ends_with(id.as_str());

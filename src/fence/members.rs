@@ -39,6 +39,7 @@ pub(crate) fn occupants(cgroup: &Cgroup) -> Result<Occupants> {
             }
             continue;
         }
+        // Each list walks the subtree anew, since a process may have moved to a new cgroup meanwhile.
         let listed = |file: &str| -> Result<Vec<u32>> {
             let lists: Vec<Vec<u32>> = subtree(top)?.iter().map(|folder| pids(folder, file)).collect::<Result<_>>()?;
             Ok(lists.into_iter().flatten().filter(|pid| !probes.contains(pid)).collect())

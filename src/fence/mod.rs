@@ -75,7 +75,7 @@ fn device_fence(cgroup: &Cgroup) -> Box<dyn DeviceFence> {
     let signature = hex::encode(&Sha256::digest(parent_of(&cgroup.path).as_os_str().as_bytes())[..3]);
     match cgroup.version {
         CgroupVersion::V1 => Box::new(v1::V1 { layer: Layer::of(cgroup), signature }),
-        CgroupVersion::V2 => Box::new(v2::V2 { signature }),
+        CgroupVersion::V2 => Box::new(v2::V2::new(&signature)),
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
-use crate::wire::{Cgroup, CgroupVersion, DeviceNumber};
+use crate::wire::{Cgroup, DeviceNumber};
 
 /// Where drivers put the nodes of GPUs and of their shared devices.
 const FOLDERS: [&str; 5] = ["/dev", "/dev/dri", "/dev/accel", "/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels"];
@@ -25,16 +25,23 @@ pub(crate) struct Nodes {
 }
 
 impl Nodes {
-    pub(crate) fn path(&mut self, device: DeviceNumber) -> Option<PathBuf> {
+    pub(crate) fn paths(&mut self, devices: &[DeviceNumber]) -> Vec<Option<PathBuf>> {
         let number = |node: &Path| DeviceNumber::of(&node.symlink_metadata().ok()?);
-        if self.paths.get(&device).map_or_else(|| self.may_have_changed(), |path| number(path) != Some(device)) {
+        let has_moved =
+            |device: &DeviceNumber| self.paths.get(device).is_some_and(|path| number(path) != Some(*device));
+        let lacks_one = devices.iter().any(|device| !self.paths.contains_key(device));
+        if devices.iter().any(has_moved) || (lacks_one && self.may_have_changed()) {
             self.listed = Some(SystemTime::now());
             self.folders = FOLDERS.into_iter().filter(|folder| Path::new(folder).is_dir()).collect();
             let entries = self.folders.iter().flat_map(fs::read_dir).flatten().flatten();
             let nodes = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_char_device()));
             self.paths = nodes.filter_map(|node| Some((number(&node.path())?, node.path()))).collect();
         }
-        self.paths.get(&device).cloned()
+        devices.iter().map(|device| self.paths.get(device).cloned()).collect()
+    }
+
+    pub(crate) fn path(&mut self, device: DeviceNumber) -> Option<PathBuf> {
+        self.paths(&[device]).pop()?
     }
 
     fn may_have_changed(&self) -> bool {
@@ -43,17 +50,6 @@ impl Nodes {
         let listed = self.listed.filter(|listed| *listed <= SystemTime::now());
         listed.is_none_or(|listed| changes.any(|changed| changed + TICK >= listed))
     }
-}
-
-/// A process's cgroup in the hierarchy that fences devices, named from its mount.
-pub(crate) fn cgroup_of(pid: u32, version: CgroupVersion) -> Result<PathBuf> {
-    let cgroups = procfs::process::Process::new(pid.try_into()?).and_then(|process| process.cgroups());
-    let mut cgroups = cgroups.with_context(|| format!("cannot read the cgroups of process {pid}"))?.0.into_iter();
-    let found = cgroups.find(|cgroup| match version {
-        CgroupVersion::V1 => cgroup.controllers.iter().any(|controller| controller == "devices"),
-        CgroupVersion::V2 => cgroup.hierarchy == 0,
-    });
-    Ok(found.with_context(|| format!("process {pid} has no cgroup beside the agent's"))?.pathname.into())
 }
 
 /// The folder of the cgroup `name`, on the mount that has an allocation's `own` cgroup.

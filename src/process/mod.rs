@@ -3,17 +3,21 @@
 mod exit;
 pub(crate) mod launch;
 mod lock;
+mod slice;
 
 use std::io::Read;
+use std::path::PathBuf;
 
+use anyhow::Context;
 use nix::sys::signal::{self, Signal};
 use nix::unistd::{Pid, Uid, User};
 use procfs::process::{Process, Stat, StatFlags};
 use procfs::{FromBufRead, ProcessCGroup, ProcessCGroups};
 
-use crate::model::{Code, Pinned, Refusal};
+use crate::model::{CgroupVersion, Code, Pinned, Refusal};
 pub(crate) use exit::ended;
 pub(crate) use lock::lock;
+pub(crate) use slice::give_way;
 
 /// A live process that a caller has named.
 pub(crate) struct Identity {
@@ -91,6 +95,16 @@ pub(crate) fn cgroups(pid: u32) -> Option<Vec<ProcessCGroup>> {
     process.open_relative(file).ok()?.read_to_end(&mut text).ok()?;
     // The name of a cgroup need not be UTF-8.
     Some(ProcessCGroups::from_buf_read(String::from_utf8_lossy(&text).as_bytes()).ok()?.0)
+}
+
+/// Its cgroup in the hierarchy that fences devices, named from its mount.
+pub(crate) fn cgroup_of(pid: u32, version: CgroupVersion) -> anyhow::Result<PathBuf> {
+    let mut cgroups = cgroups(pid).with_context(|| format!("cannot read the cgroups of process {pid}"))?.into_iter();
+    let found = cgroups.find(|cgroup| match version {
+        CgroupVersion::V1 => cgroup.controllers.iter().any(|controller| controller == "devices"),
+        CgroupVersion::V2 => cgroup.hierarchy == 0,
+    });
+    Ok(found.with_context(|| format!("process {pid} has no cgroup beside the agent's"))?.pathname.into())
 }
 
 /// The name of a process's user. The user database may be remote, and slow.

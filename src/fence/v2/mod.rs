@@ -27,22 +27,22 @@ static LOADED: LazyLock<Mutex<HashMap<Source, Mark>>> = LazyLock::new(Mutex::def
 const MAX_LOADED: usize = 4096;
 
 pub(super) struct V2 {
-    /// Tells this agent's programs from another's.
-    pub signature: String,
+    /// That of this agent's programs, and of no other agent's.
+    name: String,
 }
 
 impl V2 {
-    fn name(&self) -> String {
-        format!("gpufence_{}", self.signature)
+    pub(super) fn new(signature: &str) -> Self {
+        Self { name: format!("gpufence_{signature}") }
     }
 
     fn ours(&self, ids: &[u32]) -> Result<Vec<Program>> {
         let found: Vec<Program> = ids.iter().filter_map(|id| bpf::find(*id).transpose()).collect::<Result<_, _>>()?;
-        Ok(found.into_iter().filter(|program| program.name == self.name()).collect())
+        Ok(found.into_iter().filter(|program| program.name == self.name).collect())
     }
 
     fn fence(&self, cgroup: &File, policy: &Policy<'_>, act: Act) -> Result<bool> {
-        let source = (self.name(), program::generate(policy));
+        let source = (self.name.clone(), program::generate(policy));
         let mut old = self.ours(&attached(cgroup)?)?;
         let tag = if old.is_empty() { None } else { Some(mark(&source)?.tag) };
         let fitting = old.iter().position(|program| Some(program.mark.tag) == tag).map(|place| old.remove(place));

@@ -5,6 +5,7 @@ use serde::Deserialize;
 
 use crate::client::Client;
 use crate::integrations::host;
+use crate::process;
 use crate::wire::{self, Allocation, State};
 
 /// What matters of the state that an OCI runtime gives its hooks.
@@ -21,7 +22,7 @@ impl Container {
         ensure!(allocation.state == State::Active, "the allocation {id} is {}", wire::word(allocation.state));
         let own = allocation.cgroup.as_ref().filter(|_| allocation.enforced.devices);
         let own = own.with_context(|| format!("the allocation {id} has no real fence"))?;
-        let cgroup = host::cgroup_of(self.pid, own.version)?;
+        let cgroup = process::cgroup_of(self.pid, own.version)?;
         if host::folder_of(&cgroup, own)?.starts_with(&own.path) {
             return Ok(());
         }

@@ -122,13 +122,12 @@ impl Specs {
         }
         devices.sort_unstable();
         devices.dedup();
-        let node = |device: DeviceNumber| {
+        let node = |(device, path): (&DeviceNumber, Option<PathBuf>)| {
             // The runtime makes the node from its numbers, so the host need not have one.
-            let path = self.nodes.path(device);
             let path = path.map_or_else(|| format!("/dev/char/{device}"), |path| path.to_string_lossy().into_owned());
             Node { path, r#type: 'c', major: device.major, minor: device.minor, file_mode: 0o666 }
         };
-        let device_nodes = devices.into_iter().map(node).collect();
+        let device_nodes = devices.iter().zip(self.nodes.paths(&devices)).map(node).collect();
         let (socket, id) = (self.socket.to_string_lossy(), allocation.id.as_str());
         let hook = Hook {
             hook_name: "createRuntime",

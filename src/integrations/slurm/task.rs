@@ -8,7 +8,8 @@ use nix::unistd::{AccessFlags, access};
 
 use super::job;
 use super::note::{self, Note};
-use crate::integrations::host::{self, Nodes};
+use crate::integrations::host::Nodes;
+use crate::process;
 use crate::wire::{CgroupVersion, DeviceNumber};
 
 /// Slurm sets these for every vendor at once, by numbers that may be wrong behind a fence.
@@ -38,7 +39,7 @@ pub(super) fn environment(node: &str) -> Result<BTreeMap<String, String>> {
 fn own_note(node: &str) -> Result<Note> {
     let notes = note::all(node);
     let version = notes.first().with_context(|| format!("the Prolog has fenced no job on {node}"))?.version;
-    let cgroup = host::cgroup_of(std::process::id(), version)?;
+    let cgroup = process::cgroup_of(std::process::id(), version)?;
     notes.into_iter().find(|note| note.cgroups.iter().any(|fenced| cgroup.starts_with(fenced))).with_context(|| {
         format!(
             "Slurm put this task in {}, which the Prolog has not fenced: see --cgroup in `gpufence slurm --help`",
