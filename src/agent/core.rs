@@ -41,7 +41,8 @@ pub(super) struct Core {
     /// Events that the next snapshot will come with.
     pub changes: Vec<Change>,
     pub repairs: u64,
-    answers: Vec<Box<dyn FnOnce() + Send>>,
+    /// What waits for the next snapshot: answers, and what need not hold them up.
+    sequels: Vec<Box<dyn FnOnce() + Send>>,
     /// The uptime at which it last looked at the deadlines, if there were any.
     awake: Option<Duration>,
 }
@@ -65,7 +66,7 @@ impl Core {
             troubles: BTreeMap::new(),
             changes: Vec::new(),
             repairs: 0,
-            answers: Vec::new(),
+            sequels: Vec::new(),
             awake: None,
             agent,
         }
@@ -87,13 +88,14 @@ impl Core {
         if self.awake.is_some_and(|then| now.uptime.saturating_sub(then) > STALL) {
             self.ledger.restart_leases(now);
         }
+        self.ledger.follow_clock(now);
         self.ledger.expire(now);
         self.sweep();
         self.promote();
         self.awake = self.ledger.next_deadline().map(|_| now.uptime);
         self.commit();
         self.publish();
-        self.answers.drain(..).for_each(|answer| answer());
+        self.sequels.drain(..).for_each(|sequel| sequel());
     }
 
     fn publish(&mut self) {
@@ -116,12 +118,18 @@ impl Core {
             *snapshot = Arc::new(new);
             snapshot.revision != old.revision
         });
+        self.afterwards(move || drop(old));
     }
 
     /// Answers once the snapshot shows what the answer says.
     pub(super) fn answer<T: Send + 'static>(&mut self, reply: Reply<T>, outcome: Result<T, Refusal>) {
         // The caller may have hung up; what it asked for stands.
-        self.answers.push(Box::new(move || drop(reply.send(outcome))));
+        self.afterwards(move || drop(reply.send(outcome)));
+    }
+
+    /// Does something after the next snapshot, and after the answers given so far.
+    pub(super) fn afterwards(&mut self, sequel: impl FnOnce() + Send + 'static) {
+        self.sequels.push(Box::new(sequel));
     }
 
     pub(super) fn when_idle(&mut self, id: &AllocationId, job: Job) {

@@ -168,14 +168,17 @@ impl Core {
 
     fn conclude(&mut self, id: &AllocationId, outcome: Result<(), Refusal>, reply: Option<Reply<Made>>) {
         let made = outcome.and_then(|()| self.record(id)).map(|record| Made { record, is_new: true });
-        if let Ok(Made { record, .. }) = &made {
-            let gpus: Vec<u32> = record.gpus.iter().map(|grant| grant.index).collect();
-            let what = if record.phase == Phase::Queued { "queued" } else { "granted" };
-            tracing::info!(allocation = %id, owner = ?record.owner.as_ref().map(ToString::to_string), ?gpus, "{what}");
-        }
+        let record = made.as_ref().ok().map(|made| made.record.clone());
         if let Some(reply) = reply {
             self.answer(reply, made);
         }
+        let Some(record) = record else { return };
+        self.afterwards(move || {
+            let gpus: Vec<u32> = record.gpus.iter().map(|grant| grant.index).collect();
+            let what = if record.phase == Phase::Queued { "queued" } else { "granted" };
+            let owner = record.owner.as_ref().map(ToString::to_string);
+            tracing::info!(allocation = %record.id, ?owner, ?gpus, "{what}");
+        });
     }
 
     /// Takes back a half-made grant. If processes stay behind in it, so do its GPUs, until they end.

@@ -145,7 +145,10 @@ impl Core {
             }
             let Some(record) = record.filter(|record| record.phase != Phase::Preparing) else { continue };
             if record.phase == Phase::Released {
-                tracing::info!(allocation = %id, reason = ?record.release_reason, "released");
+                let ended = record.clone();
+                self.afterwards(
+                    move || tracing::info!(allocation = %ended.id, reason = ?ended.release_reason, "released"),
+                );
                 self.troubles.retain(|subject, _| !subject.starts_with(&format!("/{id} ")));
             }
             if !self.keeper.labelled.as_ref().is_some_and(|labelled| Arc::ptr_eq(labelled, &record)) {
@@ -165,9 +168,11 @@ impl Core {
         }
     }
 
-    pub(super) fn label(&mut self, record: &Record) {
+    pub(super) fn label(&mut self, record: &Arc<Record>) {
         if let Some(cgroup) = record.cgroup.as_ref().filter(|_| record.holds()) {
-            let written = fence::write_record(cgroup, record)
+            let written = self
+                .keeper
+                .label(record.clone())
                 .or_else(|error| if fence::is_there(&cgroup.path) { Err(error) } else { Ok(()) });
             self.report(format_args!("/{}", record.id), "label_failed", written);
         }
@@ -184,6 +189,10 @@ impl Core {
             self.reconcile_all();
         }
         if self.save().is_ok() {
+            // An empty node leaves its disk alone.
+            let store = self.keeper.store.as_mut().filter(|_| self.ledger.records().next().is_some());
+            let noted = store.map_or(Ok(()), Store::pulse);
+            self.report("pulse", "store_unavailable", noted.context("cannot write the store"));
             self.prune();
         }
     }

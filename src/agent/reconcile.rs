@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use sha2::{Digest, Sha256};
@@ -45,7 +46,7 @@ impl Core {
         }
     }
 
-    fn mend(&mut self, record: &Record, cgroup: &Cgroup) {
+    fn mend(&mut self, record: &Arc<Record>, cgroup: &Cgroup) {
         let id = &record.id;
         if record.origin == Origin::Adopted {
             let opens = self.opens(cgroup);

@@ -102,6 +102,8 @@ impl Starting {
 
         spawn("owner", move || {
             let _locks = locks;
+            // A reader that woke on this core would otherwise wait for a whole grant. Only speed depends on it.
+            let _ = process::give_way();
             core.run(&jobs);
         });
         let (watcher, inspector) = (agent.clone(), agent.clone());

@@ -11,13 +11,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use axum::Router;
 use hyper::server::conn::http1;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio_io_timeout::TimeoutWriter;
-use tower::ServiceExt;
 
 use super::access::{self, Peer};
 use super::connections::{Connections, Pool, Seat};
@@ -110,14 +109,14 @@ impl Server {
     async fn converse(self, stream: impl AsyncRead + AsyncWrite + Send + 'static, peer: Peer, seat: Arc<Seat>) {
         let mut stream = TimeoutWriter::new(stream);
         stream.set_timeout(Some(PATIENCE));
-        let service = self.router.map_request(move |mut request: hyper::Request<hyper::body::Incoming>| {
+        let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
             request.extensions_mut().insert((peer.clone(), seat.clone()));
-            request
+            routes::counted(self.api.clone(), self.router.clone(), request)
         });
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(64 << 10);
         // How a connection ends is its peer's business.
-        let _ = http.serve_connection(TokioIo::new(Box::pin(stream)), TowerToHyperService::new(service)).await;
+        let _ = http.serve_connection(TokioIo::new(Box::pin(stream)), service).await;
     }
 }
 

@@ -28,12 +28,13 @@ pub(crate) struct Api {
     /// Set once recovery has ended.
     agent: OnceLock<Agent>,
     access: RwLock<Arc<Access>>,
+    counts: routes::Counts,
 }
 
 impl Api {
     pub(crate) fn new(settings: &Config) -> Result<Arc<Self>> {
         let access = RwLock::new(Arc::new(Access::new(settings)?));
-        Ok(Arc::new(Self { agent: OnceLock::new(), access }))
+        Ok(Arc::new(Self { agent: OnceLock::new(), access, counts: routes::Counts::new() }))
     }
 
     pub(crate) fn open_for(&self, agent: Agent) {

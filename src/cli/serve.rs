@@ -44,7 +44,8 @@ impl Serve {
         let socket = settings.api.socket();
         let (api, heartbeats, address) =
             (Api::new(&settings)?, Heartbeats::new(&settings.scheduler)?, settings.api.listen);
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+        // A second worker would only be woken, and find nothing to do.
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let spec_dir = settings.cdi.spec_dir.clone();
         let starting = Starting::new(settings, runtime.handle().clone()).map_err(suggest_root)?;
         let specs = Specs::new(&spec_dir, &Cgroup::cdi_kind(starting.fence().hierarchy()), &socket)?;

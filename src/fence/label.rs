@@ -49,18 +49,9 @@ pub(crate) fn read_record(cgroup: &Cgroup) -> Result<Option<Record>> {
     Ok(record.filter(|record| record.cgroup.as_ref().is_some_and(is_this) && is_sound(record)))
 }
 
-/// Damage can leave a label that still decodes. No agent writes these values, which would overflow
-/// the ledger's sums, free the GPUs of a running job, or not come back from the store.
+/// Damage can leave a label that still decodes. One that is not holding would free the GPUs of a running job.
 fn is_sound(record: &Record) -> bool {
-    /// All that 64 bits can address.
-    const MAX_MIB: u64 = 1 << 44;
-    let request = &record.request;
-    record.holds()
-        && record.released_at.is_none()
-        && record.edition.max(record.serial) < 1 << 63
-        && request.memory_mib.max(request.share_mib).is_none_or(|mib| mib <= MAX_MIB)
-        && request.cpus.is_none_or(|cpus| (0.0..=u32::MAX.into()).contains(&cpus))
-        && record.gpus.iter().all(|grant| (0.0..=1.0).contains(&grant.fraction))
+    record.holds() && record.released_at.is_none() && record.has_sound_amounts()
 }
 
 #[cfg(test)]

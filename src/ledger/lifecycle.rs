@@ -80,6 +80,7 @@ impl Ledger {
 
     /// Its processes and its cgroup are gone.
     pub(crate) fn finish_release(&mut self, id: &AllocationId, exit_code: Option<i32>, now: Now) {
+        self.follow_clock(now);
         self.book.update(id, |record| {
             (record.phase, record.released_at, record.exit_code) = (Phase::Released, Some(now.wall), exit_code)
         });
@@ -98,6 +99,18 @@ impl Ledger {
     pub(crate) fn restart_leases(&mut self, now: Now) {
         for (_, id) in self.book.deadlines.clone() {
             self.book.update(&id, |record| restart_lease(record, now));
+        }
+    }
+
+    /// Dates the live grants anew once the wall clock has been set, so that their usage is the time that passed.
+    pub(crate) fn follow_clock(&mut self, now: Now) {
+        let Some(jump) = self.clock.replace(now).and_then(|last| now.jump_since(last)) else { return };
+        for (id, _) in self.book.records.clone().into_iter().filter(|(_, record)| record.holds()) {
+            self.book.update(&id, |record| {
+                if let Some(at) = record.granted_at.as_mut().filter(|at| now.jump_since(**at).is_some()) {
+                    at.wall = at.wall.checked_add(jump).unwrap_or(now.wall);
+                }
+            });
         }
     }
 

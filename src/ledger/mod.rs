@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{AllocationId, GpuId, GpuUser, Links, Record, Stock};
+use crate::model::{AllocationId, GpuId, GpuUser, Links, Now, Record, Stock};
 use book::Book;
 pub(crate) use permit::Caller;
 pub(crate) use recover::{Stranger, Verdict};
@@ -62,6 +62,8 @@ pub(crate) struct Ledger {
     users: Arc<BTreeMap<GpuId, Vec<GpuUser>>>,
     /// For how many readings in a row each allocation has been over its share.
     over_share: Arc<BTreeMap<AllocationId, u32>>,
+    /// The last moment that [`Self::follow_clock`] was told of.
+    clock: Option<Now>,
     book: Book,
 }
 
@@ -75,6 +77,7 @@ impl Ledger {
             links: Arc::default(),
             users: Arc::default(),
             over_share: Arc::default(),
+            clock: None,
             book: Book::default(),
         }
     }

@@ -12,7 +12,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -28,6 +28,12 @@ pub(crate) struct Now {
 impl Now {
     pub(crate) fn plus(self, span: Duration) -> Self {
         Self { wall: self.wall.checked_add(span).unwrap_or(Timestamp::MAX), uptime: self.uptime.saturating_add(span) }
+    }
+
+    /// By how much the wall clock has been set forward since `earlier`, if by more than a minute either way.
+    pub(crate) fn jump_since(self, earlier: Self) -> Option<SignedDuration> {
+        let jump = self.wall.duration_since(earlier.plus(self.uptime.saturating_sub(earlier.uptime)).wall);
+        (jump.abs() > SignedDuration::from_mins(1)).then_some(jump)
     }
 }
 
@@ -195,6 +201,19 @@ impl Record {
     /// Its GPUs are taken.
     pub(crate) fn holds(&self) -> bool {
         matches!(self.phase, Phase::Preparing | Phase::Active | Phase::Releasing)
+    }
+
+    /// No agent writes other amounts. They would overflow the ledger's sums, or not come back from the store.
+    pub(crate) fn has_sound_amounts(&self) -> bool {
+        /// All that 64 bits can address.
+        const MAX_MIB: u64 = 1 << 44;
+        let request = &self.request;
+        // A share of no GPU may have any size.
+        let share_mib = request.share_mib.filter(|_| !self.gpus.is_empty());
+        self.edition.max(self.serial) < 1 << 63
+            && request.memory_mib.max(share_mib).is_none_or(|mib| mib <= MAX_MIB)
+            && request.cpus.is_none_or(|cpus| (0.0..=u32::MAX.into()).contains(&cpus))
+            && self.gpus.iter().all(|grant| (0.0..=1.0).contains(&grant.fraction))
     }
 
     /// Callers have been told of it.

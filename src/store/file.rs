@@ -16,7 +16,7 @@ const PAGE_BYTES: u64 = 4096;
 /// Entry n takes a store from format n to n + 1. Never change one that has been released.
 const MIGRATIONS: &[&str] = &["
     CREATE TABLE allocations (id TEXT PRIMARY KEY, released_at INTEGER, record TEXT NOT NULL) STRICT;
-    CREATE INDEX allocations_by_release ON allocations (released_at);
+    CREATE INDEX allocations_by_release ON allocations (released_at) WHERE released_at IS NOT NULL;
     CREATE TABLE node (id INTEGER PRIMARY KEY CHECK (id = 1), stock TEXT NOT NULL) STRICT;
     CREATE TABLE holds (
         ended INTEGER, id TEXT, began INTEGER NOT NULL, owner TEXT, gpus REAL NOT NULL, PRIMARY KEY (ended, id)
@@ -34,7 +34,7 @@ pub(crate) struct NewerFormat {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Damaged(String);
+pub(super) struct Damaged(pub String);
 
 /// Whether the file's contents are at fault, and not the disk.
 pub(crate) fn is_damage(error: &anyhow::Error) -> bool {

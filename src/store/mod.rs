@@ -7,6 +7,7 @@ mod archive;
 mod file;
 #[cfg(test)]
 mod tests;
+mod transaction;
 mod usage;
 
 use std::collections::HashMap;
@@ -15,13 +16,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, params};
 
 use crate::model::{AllocationId, Record, Stock};
 pub(crate) use archive::Archive;
 pub(crate) use file::{NewerFormat, is_damage};
+use transaction::Transaction;
 pub(crate) use usage::Hold;
 
 const FILE: &str = "state.db";
@@ -80,6 +82,10 @@ impl Store {
             .prepare("SELECT record FROM allocations WHERE released_at IS NULL")?
             .query_and_then([], decode)?
             .collect::<Result<_>>()?;
+        // SQLite has no checksums, so damage can leave a record that still decodes.
+        if let Some(record) = records.iter().find(|record| !record.has_sound_amounts()) {
+            bail!(file::Damaged(format!("the record of {} has impossible amounts", record.id)));
+        }
         let stock = connection.prepare("SELECT stock FROM node")?.query_and_then([], decode)?.next().transpose()?;
         let released =
             connection
@@ -131,7 +137,7 @@ impl Store {
         records: impl Iterator<Item = (&'a AllocationId, Option<&'a Record>)>,
         stock: Option<&Stock>,
     ) -> Result<()> {
-        let transaction = self.connection.transaction()?;
+        let transaction = Transaction::begin(&self.connection)?;
         let (mut released, mut holds) = (0, 0);
         for (id, record) in records {
             let Some(record) = record else {
@@ -167,7 +173,9 @@ impl Store {
 
     /// Drops the records released before `cutoff`, and the oldest beyond the most that are kept.
     pub(crate) fn prune(&mut self, cutoff: Timestamp) -> Result<Vec<AllocationId>> {
-        self.tend_usage()?;
+        if self.holds > MAX_HOLDS {
+            self.holds -= usage::fold(&mut self.connection, (self.holds - MAX_HOLDS).min(PRUNE_BATCH))?;
+        }
         let excess = self.released - MAX_RELEASED;
         let (before, most) = if excess > 0 {
             (i64::MAX, (excess + HEADROOM).min(PRUNE_BATCH))
@@ -186,16 +194,11 @@ impl Store {
         Ok(dropped)
     }
 
-    fn tend_usage(&mut self) -> Result<()> {
+    /// Notes that the host is up, unless it has lately.
+    pub(crate) fn pulse(&mut self) -> Result<()> {
         if self.pulsed.is_none_or(|at| at.elapsed() > PULSE) {
-            self.connection.execute(
-                "REPLACE INTO pulse SELECT 1, ?1 WHERE EXISTS (SELECT 1 FROM allocations WHERE released_at IS NULL)",
-                [Timestamp::now().as_microsecond()],
-            )?;
+            self.connection.execute("REPLACE INTO pulse VALUES (1, ?1)", [Timestamp::now().as_microsecond()])?;
             self.pulsed = Some(Instant::now());
-        }
-        if self.holds > MAX_HOLDS {
-            self.holds -= usage::fold(&mut self.connection, (self.holds - MAX_HOLDS).min(PRUNE_BATCH))?;
         }
         Ok(())
     }

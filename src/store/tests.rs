@@ -50,3 +50,18 @@ fn only_released_records_are_pruned_and_the_oldest_first() {
     assert_eq!(Store::open(dir.path()).unwrap().1.records, records[..1]);
     assert_eq!(Archive::new(dir.path()).newest(|_| true, 9).unwrap(), records[1..2]);
 }
+
+#[test]
+fn a_save_that_fails_halfway_stores_nothing_and_the_next_one_works() {
+    let dir = tempfile::tempdir().unwrap();
+    let (mut store, _) = Store::open(dir.path()).unwrap();
+    let refusal = "CREATE TEMP TRIGGER refusal BEFORE INSERT ON allocations WHEN new.id = 'bad'
+        BEGIN SELECT raise(ABORT, 'refused'); END";
+    store.connection.execute_batch(refusal).unwrap();
+    let now = Now { wall: Timestamp::UNIX_EPOCH, uptime: Default::default() };
+    let records = ["first", "bad", "next"].map(|id| Record::new(id.parse().unwrap(), Request::gpus(0), "boot", now));
+    let mut save = |records: &[Record]| store.save(records.iter().map(|record| (&record.id, Some(record))), None);
+    assert!(save(&records[..2]).is_err());
+    save(&records[2..]).unwrap();
+    assert_eq!(Store::open(dir.path()).unwrap().1.records, records[2..]);
+}

@@ -187,6 +187,30 @@ fn a_damaged_store_is_set_aside_and_rebuilt() {
 }
 
 #[test]
+fn a_stored_record_with_impossible_amounts_gives_way_to_its_label() {
+    let mut host = Host::mock();
+    host.start();
+    let granted = host.grant("a", json!({"gpu_count": 2, "memory_mib": 1024}));
+    host.crash();
+    edit_store(&host, "UPDATE allocations SET record = json_set(record, '$.request.memory_mib', 1 << 62)");
+    host.start();
+    assert_eq!(host.allocation("a"), granted);
+    assert!(host.warnings().contains(&"store_corrupt".into()));
+}
+
+#[test]
+fn no_request_that_is_granted_passes_for_damage() {
+    let mut host = Host::mock();
+    host.start();
+    let granted = host.grant("a", json!({"gpu_count": 0, "share_mib": u64::MAX, "cpus": 1e-300}));
+    host.restart();
+    assert!(!host.warnings().contains(&"store_corrupt".into()));
+    host.lose_store();
+    host.start();
+    assert_eq!(host.allocation("a"), granted);
+}
+
+#[test]
 fn what_a_newer_release_stored_is_refused_and_left_alone() {
     let mut host = Host::mock();
     host.start();

@@ -96,7 +96,7 @@ fn a_stopped_agent_does_not_end_a_lease() {
 }
 
 #[test]
-fn a_clock_jump_neither_ends_nor_prolongs_a_lease() {
+fn a_clock_jump_changes_neither_a_lease_nor_usage() {
     let mut host = Host::mock();
     let (library, ahead) = (host.dir.join("clock.so"), host.dir.join("ahead"));
     let source = crate::in_repository("tests/scheduler/clock.c");
@@ -108,9 +108,12 @@ fn a_clock_jump_neither_ends_nor_prolongs_a_lease() {
     write(&ahead, "");
     let short = host.grant("short", json!({"gpu_count": 1, "lease_seconds": 2}));
     assert!(time(&short["created_at"]) > time(&long["expires_at"]), "the clock did not jump");
+    let used = || host.get("/v1/usage")["usage"][0]["gpu_seconds"].as_f64().unwrap();
+    assert!(used() < 86400.0, "the year counts as usage");
     fs::remove_file(ahead).unwrap();
     assert_eq!(host.becomes("short", "released")["release_reason"], "lease_expired");
     assert_eq!(host.allocation("long")["state"], "active");
+    assert!((2.0..86400.0).contains(&used()));
 }
 
 fn an_expired_job_gets_sigterm_and_then_sigkill(mut host: Host) {

@@ -13,13 +13,14 @@ mod yarn;
 use std::sync::Arc;
 
 use axum::http::{Method, Uri};
-use axum::{Extension, Router, middleware, routing};
+use axum::{Router, routing};
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::{Api, openapi};
 use crate::model::Code;
+pub(super) use metrics::{Counts, counted};
 
 pub(super) fn described() -> OpenApiRouter<Arc<Api>> {
     OpenApiRouter::with_openapi(openapi::Base::openapi())
@@ -50,14 +51,11 @@ pub(super) fn described() -> OpenApiRouter<Arc<Api>> {
 }
 
 pub(super) fn router(api: Arc<Api>) -> Router {
-    let counts = metrics::Counts::new();
     Router::from(described())
         .route("/page/{file}", routing::get(page::part))
         .fallback(async |uri: Uri| Code::NotFound.because(format!("there is no route {}", uri.path())))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             Code::MethodNotAllowed.because(format!("{} does not take {method}", uri.path()))
         })
-        .layer(Extension(counts.clone()))
-        .layer(middleware::from_fn_with_state((api.clone(), counts), metrics::count))
         .with_state(api)
 }

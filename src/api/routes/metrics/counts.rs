@@ -1,17 +1,19 @@
 //! The metrics that add up over the agent's run.
 
 use std::collections::HashSet;
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use axum::extract::{Request, State};
-use axum::http::{Method, StatusCode};
-use axum::middleware::Next;
+use axum::Router;
+use axum::http::{Method, Request, StatusCode};
 use axum::response::Response;
+use hyper::body::Incoming;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
+use tower::ServiceExt;
 
 use super::Labels;
 use crate::agent::{Agent, Change, Snapshot};
@@ -47,7 +49,7 @@ fn faulty(snapshot: &Snapshot) -> HashSet<GpuId> {
 }
 
 impl Counts {
-    pub(in crate::api) fn new() -> Arc<Self> {
+    pub(in crate::api) fn new() -> Self {
         let counts = Self {
             grants: Histogram::new([0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0]),
             waits: Histogram::new([1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0]),
@@ -60,7 +62,7 @@ impl Counts {
         for code in [Code::EnforcementFailed, Code::StoreUnavailable, Code::Internal] {
             counts.refusals.get_or_create(&vec![("code", word(code))]).inc_by(0);
         }
-        Arc::new(counts)
+        counts
     }
 
     pub(super) fn register(&self, registry: &mut Registry, snapshot: &Snapshot) {
@@ -111,23 +113,24 @@ impl Counts {
     }
 }
 
-/// Stands around every route.
-pub(in crate::api) async fn count(
-    State((api, counts)): State<(Arc<Api>, Arc<Counts>)>,
-    request: Request,
-    next: Next,
-) -> Response {
+/// Answers a request, and counts it.
+pub(in crate::api) async fn counted(
+    api: Arc<Api>,
+    router: Router,
+    request: Request<Incoming>,
+) -> Result<Response, Infallible> {
+    let counts = &api.counts;
     if let Ok(agent) = api.agent() {
         counts.catch_up(agent);
     }
     // Only `/v1/allocations/{id}` has three segments and takes PUT.
     let asks_for_grant = request.method() == Method::PUT && request.uri().path().matches('/').count() == 3;
     let began = Instant::now();
-    let response = next.run(request).await;
+    let response = router.oneshot(request).await?;
     if let Some(code) = response.extensions().get::<Code>() {
         counts.refusals.get_or_create(&vec![("code", word(code))]).inc();
     } else if asks_for_grant && response.status() == StatusCode::CREATED {
         counts.grants.observe(began.elapsed().as_secs_f64());
     }
-    response
+    Ok(response)
 }

@@ -5,14 +5,15 @@ mod gauges;
 
 use std::sync::Arc;
 
-use axum::Extension;
+use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
 use prometheus_client::encoding::prometheus_text::{CONTENT_TYPE, encode};
 use prometheus_client::registry::Registry;
 
+use crate::api::Api;
 use crate::api::extract::Call;
-pub(super) use counts::{Counts, count};
+pub(in crate::api) use counts::{Counts, counted};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -20,10 +21,10 @@ type Labels = Vec<(&'static str, String)>;
 #[utoipa::path(get, path = "/metrics", tag = "node", responses(
     (status = 200, description = "Prometheus's text format", body = String, content_type = "text/plain"),
 ))]
-pub(super) async fn metrics(call: Call, Extension(counts): Extension<Arc<Counts>>) -> impl IntoResponse {
+pub(super) async fn metrics(call: Call, State(api): State<Arc<Api>>) -> impl IntoResponse {
     let (mut registry, snapshot) = (Registry::with_prefix("gpufence"), call.agent.snapshot());
     gauges::register(&mut registry, &call.agent, &snapshot);
-    counts.register(&mut registry, &snapshot);
+    api.counts.register(&mut registry, &snapshot);
     let mut text = String::new();
     encode(&mut text, &registry).expect("a string takes any write");
     ([(header::CONTENT_TYPE, CONTENT_TYPE)], text)
