@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::chores::Chores;
 use crate::line::{Line, fill, wear};
 use crate::report::{Report, Samples};
 use crate::support::{Host, json};
@@ -17,10 +18,7 @@ pub fn beside_the_kernel(bench: &Bench, report: &mut Report) {
     let (discovered, _machine) = bench.nvidia_host();
     let mut agents = vec![("grant and release / bare system calls", Some(5.0), declared)];
     if bench.v1 {
-        let mut alone = bench.host();
-        let table = alone.dir.join("mtab");
-        alone.set(json!({"cgroups": {"mtab": table}})).start();
-        agents.push(("  with only the devices hierarchy", Some(5.0), alone));
+        agents.push(("  with only the devices hierarchy", Some(5.0), with_one_hierarchy(bench)));
     }
     // Much of the difference is the stand-in's own time, so this has no target.
     agents.push(("  with links, and NVML asked at each release", None, discovered));
@@ -28,13 +26,36 @@ pub fn beside_the_kernel(bench: &Bench, report: &mut Report) {
     let bare: Vec<Vec<PathBuf>> = agents.iter().map(|(_, _, host)| bare_folders(host)).collect();
     for _ in 0..bench.sized(TURNS) {
         for (((_, _, host), [ours, floor]), folders) in agents.iter().zip(&mut times).zip(&bare) {
-            floor.time(EACH_TURN, || floor::fence_and_remove(host.mode, folders));
+            floor.time(EACH_TURN, || floor::fence_and_remove(host.mode, folders, || ()));
             turn(host, ours);
         }
     }
     for ((what, most, _), [ours, floor]) in agents.iter().zip(&times) {
         report.ratio(what, ours.median(), floor.median(), *most);
     }
+    if bench.v1 {
+        without_the_agents_own_work(bench, report);
+    }
+}
+
+fn with_one_hierarchy(bench: &Bench) -> Host {
+    let mut host = bench.host();
+    let table = host.dir.join("mtab");
+    host.set(json!({"cgroups": {"mtab": table}})).start();
+    host
+}
+
+/// How near to the bare calls any agent could come that keeps the same promises.
+fn without_the_agents_own_work(bench: &Bench, report: &mut Report) {
+    let host = with_one_hierarchy(bench);
+    let (folders, chores) = (bare_folders(&host), Chores::new(&host));
+    let [mut least, mut floor] = <[Samples; 2]>::default();
+    for _ in 0..bench.sized(TURNS) {
+        let mut line = Line::to(&host);
+        floor.time(EACH_TURN, || floor::fence_and_remove(host.mode, &folders, || ()));
+        least.time(EACH_TURN, || floor::fence_and_remove(host.mode, &folders, || chores.run(&mut line, &folders[0])));
+    }
+    report.ratio("  with one hierarchy, only the I/O that is promised", least.median(), floor.median(), None);
 }
 
 /// A folder beside the agent's hierarchy, in each mount where an allocation has one.

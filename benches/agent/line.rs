@@ -1,8 +1,11 @@
 //! One kept-alive connection to the socket, on the calling thread, so that the time is the agent's.
 
 use std::io::{Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::support::Host;
 
@@ -25,6 +28,8 @@ impl Line {
         self.stream.write_all(request.as_bytes()).unwrap();
         let mut filled = 0;
         loop {
+            // As HTTP libraries wait. A blocking `read` is also woken, for nothing, when the agent takes the request.
+            poll(&mut [PollFd::new(self.stream.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE).unwrap();
             let count = self.stream.read(&mut self.buffer[filled..]).unwrap();
             assert!(count > 0, "{method} {path} got no answer");
             filled += count;

@@ -7,6 +7,7 @@ mod machine;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod chores;
 mod floor;
 mod footprint;
 mod grants;

@@ -25,16 +25,21 @@ pub fn beside_peers(bench: &Bench, report: &mut Report) {
     let peers = bench.peer.iter().map(|line| {
         let words: Vec<&str> = line.split(' ').collect();
         let mut command = Command::new(words[0]);
-        command.args(&words[1..]);
+        // Given a uid, `Command` starts a process in a slower way. So all are given one.
+        command.args(&words[1..]).uid(0).gid(0);
         command
     });
     let bare = host.scratch.join("bare");
     std::fs::create_dir(&bare).unwrap();
     // The shell has a child of its own move it, as the agent moves a user's `run`.
-    let mut floor = Command::new("sh");
-    floor.args(["-c", r#"(echo $$ > "$0") && exec true"#]).arg(bare.join("cgroup.procs"));
-    let mut all: Vec<(Command, Samples)> =
-        [floor, ours(0), ours(NOBODY)].into_iter().chain(peers).map(|command| (command, Samples::default())).collect();
+    let floor = |first: &str| {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!(r#"{first}; (echo $$ > "$0") && exec true"#)]).arg(bare.join("cgroup.procs"));
+        shell.uid(0).gid(0);
+        shell
+    };
+    let commands = [floor(":"), floor("sleep 0.002"), ours(0), ours(NOBODY)].into_iter().chain(peers);
+    let mut all: Vec<(Command, Samples)> = commands.map(|command| (command, Samples::default())).collect();
     for _ in 0..bench.sized(TURNS) {
         for (command, samples) in &mut all {
             // The kernel ends its waits at timer ticks, which no command may stay in step with.
@@ -43,12 +48,15 @@ pub fn beside_peers(bench: &Bench, report: &mut Report) {
             eventually("the GPUs to be free", || host.free().len() == 8);
         }
     }
-    let (floor, ours, peers) = (&all[0].1, &all[1..3], &all[3..]);
-    let fastest = peers.iter().map(|(_, samples)| samples.median()).min();
+    let (floors, ours, peers) = (&all[..2], &all[2..4], &all[4..]);
+    let fastest = peers.iter().map(|(_, samples)| samples.median()).min().expect("a peer");
     for (who, (_, samples)) in ["root", "a user"].into_iter().zip(ours) {
-        report.ratio(&format!("run as {who} / the fastest peer"), samples.median(), fastest.expect("a peer"), 0.5);
+        report.ratio(&format!("run as {who} / the fastest peer"), samples.median(), fastest, 0.5);
     }
-    report.note("  a shell that is only moved into a cgroup", &format!("{:.2?}", floor.median()));
+    for (what, (_, samples)) in ["  a shell that is only moved", "  one that sleeps 2 ms first"].into_iter().zip(floors)
+    {
+        report.ratio(what, samples.median(), fastest, None);
+    }
     for (command, samples) in peers {
         report.note(&format!("  {}", command.get_program().display()), &format!("{:.2?}", samples.median()));
     }
