@@ -87,3 +87,28 @@ fn a_cordoned_node_lets_go_of_the_driver_once_it_is_empty_and_takes_up_the_new_o
     eventually("readings from the new library", || host.gpus()[0]["temperature_celsius"] == 55);
     assert_eq!((column(&host, "id"), host.free(), warning(&host, "nvml_unavailable")), (ids, vec![0, 1, 2], None));
 }
+
+#[test]
+fn the_manuals_upgrade_of_the_driver_keeps_the_queue_in_order() {
+    let machine = Machine::nvidia(&[0]);
+    let host = serving(Host::mock(), &machine);
+    host.grant("running", json!({"gpu_count": 1, "pids": [host.sleeper()]}));
+    for id in ["first", "second"] {
+        host.expect(202, "PUT", &format!("/v1/allocations/{id}"), json!({"gpu_count": 1, "queue": true}));
+    }
+    assert_eq!(host.cli(&["drain", "--all", "--kill-after", "1s", "--reason", "driver upgrade"]).0, 0);
+    eventually("the driver to be let go", || machine.is_held_by(host.agent_pid()) == (false, false));
+
+    let [loaded, unloaded] = ["proc/driver/nvidia", "unloaded"].map(|name| machine.path(name));
+    fs::rename(&loaded, &unloaded).unwrap();
+    eventually("the GPU to be missing", || host.gpus()[0]["withheld"].to_string().contains("missing"));
+    fs::rename(&unloaded, &loaded).unwrap();
+    machine.load_driver(NEWER);
+    machine.install_library(NEWER);
+    eventually("the GPU to be back", || !host.gpus()[0]["withheld"].to_string().contains("missing"));
+
+    assert_eq!(host.cli(&["uncordon", "--all"]).0, 0);
+    host.becomes("first", "active");
+    assert_eq!(host.allocation("second")["queue_position"], 1);
+    eventually("the new library", || machine.is_held_by(host.agent_pid()) == (true, true));
+}

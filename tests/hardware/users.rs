@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::process::Command;
 
-use crate::machine::{NO_PROCESS, address};
+use crate::machine::{NO_PROCESS, address, uuid};
 use crate::support::on_both_versions;
 use crate::*;
 
@@ -167,6 +167,8 @@ fn shares_pack_onto_one_gpu_until_its_memory_is_spoken_for() {
     assert_eq!(["a", "b", "c"].map(|id| indexes(&host.grant(id, share.clone()))), [[0], [0], [1]]);
     host.refused("insufficient_gpus", "PUT", "/v1/allocations/whole", json!({"gpu_count": 1}));
     host.refused("unsatisfiable", "PUT", "/v1/allocations/huge", json!({"gpu_count": 1, "share_mib": 81560}));
+    let printed = host.cli(&["run", "--share", "8g", "--", "printenv", "NVIDIA_VISIBLE_DEVICES"]).1;
+    assert_eq!(printed.trim(), uuid(1));
 }
 
 fn an_allocation_that_stays_over_its_share_is_ended_and_its_neighbour_is_not(host: Host) {

@@ -24,7 +24,7 @@ export async function eventually(what, holds) {
 }
 
 /** Below the range that the kernel gives to outgoing connections, so it stays free through a restart. */
-async function freePort() {
+export async function freePort() {
   for (;;) {
     const port = 10000 + Math.floor(Math.random() * 20000);
     const server = createServer().listen(port, "127.0.0.1");
@@ -55,6 +55,7 @@ export async function startAgent(test, { gpus = 8, anonymous = true } = {}) {
 
   let child;
   const agent = {
+    folder,
     url: `http://127.0.0.1:${port}/`,
     async start() {
       const args = ["serve", "--simulate", String(gpus), "--config", join(folder, "config.toml")];

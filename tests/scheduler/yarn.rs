@@ -56,6 +56,31 @@ fn hops_settings_keep_their_hierarchy() {
 }
 
 #[test]
+fn a_hops_node_is_taken_over_with_its_containers_running() {
+    let Some(mut host) = Host::real(Mode::V1) else { return };
+    let container = host.root.join("container_e01_1_0001_01_000002");
+    fs::create_dir_all(&container).unwrap();
+    fs::write(container.join("devices.deny"), "a").unwrap();
+    for rule in ["c 1:3 rwm", "c 195:255 rwm", "c 195:1 rwm"] {
+        fs::write(container.join("devices.allow"), rule).unwrap();
+    }
+    let job = host.sleeper_in(&container);
+    let properties = [
+        ("resource.gpus.enabled", "true"),
+        ("resource.gpus", "3"),
+        ("linux-container-executor.cgroups.hierarchy", &host.name_of(&host.root)),
+    ];
+    host.set(json!({"cgroups": {"hierarchy": "not-imported"}})).set(import_text(site(&properties)).1).start();
+
+    let adopted = host.allocation("container_e01_1_0001_01_000002");
+    assert_eq!((&adopted["origin"], minors(&adopted), host.status(job)), (&json!("adopted"), vec![1], None));
+    assert_eq!(host.reachable(&host.grant_gpus("new", 2), &EIGHT), ["195:0", "195:2"]);
+    assert_eq!(host.reachable(&adopted, &EIGHT), ["195:1"]);
+    host.end(job);
+    eventually("the container's GPU to be free", || host.free() == [1]);
+}
+
+#[test]
 fn apache_settings_start_an_agent_that_offers_the_allowed_gpus() {
     let (status, settings, notes) = import(&in_repository("fixtures/yarn/apache.xml"));
     assert_eq!((status, &settings["cgroups"], &settings["grace_seconds"]), (0, &Value::Null, &json!(2)));
