@@ -1,0 +1,42 @@
+"""The commands in docs/install.md, word for word. The guest has no compiler, so what they build is given."""
+
+import re
+from pathlib import Path
+
+from host import PROBE, login, only
+
+SETTINGS = ""
+PROJECT = Path(__file__).parents[2]
+PACKAGE, CARGO = re.findall(r"```sh\n(.*?)```", (PROJECT / "docs/install.md").read_text(), re.S)
+AS_ROOT = """set -e; export HOME=/root USER=bob; mkdir -p /tmp/checkout; cd /tmp/checkout; sudo() { "$@"; }\n"""
+
+
+def after_the_build(commands):
+    return AS_ROOT + re.split(r"cargo install .*\n", commands)[1]
+
+
+def test_the_package_installs_and_lets_its_user_allocate(host):
+    host.run("dpkg --purge gpufence")
+    host.run("install -D /dev/stdin /tmp/checkout/packaging/build-deb", "#!/bin/sh\necho /mnt/gpufence.deb\n")
+    try:
+        host.run(after_the_build(PACKAGE))
+        assert host.run(login(f"gpufence run --gpu 1 -- {PROBE}", "bob")) == only(1)
+    finally:
+        host.run("gpasswd --delete bob gpufence")
+
+
+def test_the_binary_installs_by_hand_and_upgrades_and_goes_again(host):
+    host.run("install -D /usr/bin/gpufence /root/.cargo/bin/gpufence; dpkg --purge gpufence")
+    for file in ("systemd/gpufence.service", "systemd/gpufence.sysusers", "packaging/config.toml"):
+        host.write(f"/tmp/checkout/{file}", (PROJECT / file).read_text())
+    try:
+        host.run(after_the_build(CARGO))
+        job = host.start_job(2, starter=login)
+        host.run(after_the_build("\n".join(CARGO.splitlines()[:3])))
+        host.run("systemctl daemon-reload; systemctl restart gpufence")
+        job.assert_undisturbed()
+        host.run(f"gpufence release {job.name} --kill --wait")
+        host.run("systemctl disable --now gpufence && gpufence teardown")
+        assert host.run("find /sys/fs/cgroup -name gpufence") == ""
+    finally:
+        host.run("rm -r /usr/local/bin/gpufence /etc/{systemd/system/gpufence.service,sysusers.d/gpufence.conf,gpufence}")
