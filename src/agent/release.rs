@@ -87,7 +87,7 @@ impl Core {
             self.meet_strangers(false)?;
         }
         let is_killing = self.watches.of(id).killing;
-        if record.phase == Phase::Releasing && !is_killing && fence::remove_if_bare(cgroup)? {
+        if record.phase == Phase::Releasing && !is_killing && self.agent.fence.remove_if_bare(cgroup)? {
             self.free(record);
             return Ok(());
         }

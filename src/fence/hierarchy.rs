@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 
-use super::layer::{Layer, children, inode};
+use super::layer::{Layer, children, inode, is_unified};
 use super::limits::Limits;
 use super::mounts::Mounts;
 use super::{Fence, occupants, remove};
@@ -36,7 +36,9 @@ impl Fence {
                 "the cgroup mounts are plain folders, so the kernel denies nothing",
             ));
         }
+        let on_v1 = trackers.iter().chain([&hierarchy]).filter(|folder| !is_unified(folder));
         let fence = Self {
+            on_v1: on_v1.map(Into::into).collect(),
             limits: Limits::new(&mounts, settings, node_cpus, &mut warnings),
             guards: settings.guard.iter().map(|name| name.below(&mounts.devices)).collect(),
             lock: Mutex::new(lock),

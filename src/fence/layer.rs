@@ -168,11 +168,14 @@ pub(crate) fn is_there(folder: &Path) -> bool {
     !matches!(folder.try_exists(), Ok(false))
 }
 
+pub(super) fn is_unified(folder: &Path) -> bool {
+    statfs(folder).is_ok_and(|mount| mount.filesystem_type() == CGROUP2_SUPER_MAGIC)
+}
+
 /// Whether v2 counts a process in or below a cgroup. v1 keeps no such count.
 pub(super) fn is_populated(folder: &Path) -> bool {
     // Looking for a file that is not there costs several times as much as asking.
-    statfs(folder).is_ok_and(|mount| mount.filesystem_type() == CGROUP2_SUPER_MAGIC)
-        && get(&folder.join("cgroup.events")).is_ok_and(|events| events.contains("populated 1"))
+    is_unified(folder) && get(&folder.join("cgroup.events")).is_ok_and(|events| events.contains("populated 1"))
 }
 
 pub(super) fn children(folder: &Path) -> Result<Vec<PathBuf>> {

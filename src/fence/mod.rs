@@ -18,6 +18,7 @@ mod v1;
 mod v2;
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -89,6 +90,8 @@ pub(crate) struct Fence {
     hierarchy: PathBuf,
     /// The hierarchy's folder in each of `mounts.trackers`.
     trackers: Vec<PathBuf>,
+    /// Those of `hierarchy` and `trackers` that keep no count of their processes.
+    on_v1: BTreeSet<OsString>,
     limits: limits::Limits,
     guards: Vec<PathBuf>,
     lock: Mutex<File>,
@@ -131,6 +134,17 @@ impl Fence {
         device_fence(cgroup).fence_new(&cgroup.path, policy)?;
         cgroup.companions.iter().try_for_each(|folder| self.mounts.layer.make_all(folder))?;
         self.limits.apply(cgroup, request)
+    }
+
+    /// Removes an allocation's cgroups if they have no process and no child, of which the kernel is the
+    /// judge. That spares most releases every listing. False leaves the fence as it was.
+    pub(crate) fn remove_if_bare(&self, cgroup: &Cgroup) -> Result<bool> {
+        // Since Linux 7.1 `rmdir` overlooks a process that is exiting, and may still have a GPU open.
+        let mut counted = cgroup.folders().filter(|folder| !self.on_v1.contains(parent_of(folder).as_os_str()));
+        if cgroup.mock || !cgroup.attached.is_empty() || counted.any(is_populated) {
+            return Ok(false);
+        }
+        cgroup.folders().rev().try_fold(true, |bare, folder| Ok(bare && Layer::Kernel.remove(folder)?))
     }
 
     /// Brings the cap, and the CPU limits below it, into line with the settings.
@@ -196,16 +210,6 @@ pub(crate) fn verify(cgroup: &Cgroup, policy: &Policy<'_>, devices: &[DeviceNumb
         }
     }
     Ok(as_expected)
-}
-
-/// Removes an allocation's cgroups if they have no process and no child, of which the kernel is the
-/// judge. That spares most releases every listing. False leaves the fence as it was.
-pub(crate) fn remove_if_bare(cgroup: &Cgroup) -> Result<bool> {
-    // Since Linux 7.1 `rmdir` overlooks a process that is exiting, and may still have a GPU open.
-    if cgroup.mock || !cgroup.attached.is_empty() || cgroup.folders().any(is_populated) {
-        return Ok(false);
-    }
-    cgroup.folders().rev().try_fold(true, |bare, folder| Ok(bare && Layer::Kernel.remove(folder)?))
 }
 
 /// Removes an empty allocation's cgroups bottom-up, and hands the attached ones back. False means
