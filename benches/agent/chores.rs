@@ -1,4 +1,4 @@
-//! What a grant and a release must do beside the bare calls, each in its barest form.
+//! What a grant and a release must do beside the bare calls, each in a plain form.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use crate::support::Host;
 const BYTES: [u8; 800] = [b'x'; 800];
 
 pub struct Chores {
-    /// One table without an index, so that a commit writes a single page.
+    /// One table without an index, so that a commit writes few pages.
     store: Connection,
     spec: PathBuf,
 }

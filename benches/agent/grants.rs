@@ -45,7 +45,7 @@ fn with_one_hierarchy(bench: &Bench) -> Host {
     host
 }
 
-/// How near to the bare calls any agent could come that keeps the same promises.
+/// An estimate of what the promises cost without the ledger. Its requests pass the agent's own HTTP stack.
 fn without_the_agents_own_work(bench: &Bench, report: &mut Report) {
     let host = with_one_hierarchy(bench);
     let (folders, chores) = (bare_folders(&host), Chores::new(&host));
