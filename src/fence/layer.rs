@@ -9,7 +9,8 @@ use anyhow::{Context, Result};
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 
 use super::mock;
-use super::v1::rules::{Change, Rule, RuleList};
+use super::v1::controllers::{self, Limit};
+use super::v1::rules::{Change, RuleList};
 use crate::model::Cgroup;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,32 +60,24 @@ impl Layer {
     }
 
     pub(super) fn write(self, folder: &Path, change: Change) -> Result<()> {
-        let (file, line) = match change {
-            Change::Allow(rule) => (folder.join("devices.allow"), rule.to_string()),
-            Change::Deny(rule) => (folder.join("devices.deny"), rule.to_string()),
-            Change::DenyAll => (folder.join("devices.deny"), "a".to_owned()),
+        if self == Self::Kernel {
+            return controllers::change_rule(folder, change);
+        }
+        let line = match change {
+            Change::Allow(rule) | Change::Deny(rule) => rule.to_string(),
+            Change::DenyAll => "a".to_owned(),
         };
-        match self {
-            Self::Kernel => put(&file, &line),
-            Self::Mock => mock::write(folder, change, &file, &line).with_context(|| cannot_write(&file, &line)),
-        }
+        let file = folder.join(change.file_name());
+        mock::write(folder, change, &file, &line).with_context(|| cannot_write(&file, &line))
     }
 
-    /// The kernel takes one rule from each write.
-    pub(super) fn deny_each(self, folder: &Path, mut rules: impl Iterator<Item = Rule>) -> Result<()> {
-        match self {
-            Self::Kernel => put_each(&folder.join("devices.deny"), rules.map(|rule| rule.to_string())),
-            Self::Mock => rules.try_for_each(|rule| self.write(folder, Change::Deny(rule))),
+    /// Writes a v1 limit.
+    pub(super) fn set_limit(self, folder: &Path, limit: Limit) -> Result<()> {
+        if self == Self::Kernel {
+            return controllers::set_limit(folder, limit);
         }
-    }
-
-    /// Writes a limit.
-    pub(super) fn set(self, file: &Path, value: impl ToString) -> Result<()> {
-        let value = value.to_string();
-        match self {
-            Self::Kernel => put(file, &value),
-            Self::Mock => mock::replace(file, value.as_bytes()).with_context(|| cannot_write(file, &value)),
-        }
+        let (file, value) = (folder.join(limit.file_name()), limit.value().to_string());
+        mock::replace(&file, value.as_bytes()).with_context(|| cannot_write(&file, &value))
     }
 
     /// Bytes that stick to a cgroup and go with it.
@@ -132,22 +125,11 @@ pub(super) fn get(file: &Path) -> io::Result<String> {
 
 /// Writes a control file, and never makes one.
 pub(super) fn put(file: &Path, value: &str) -> Result<()> {
-    put_each(file, [value])
+    let written = OpenOptions::new().write(true).open(file).and_then(|mut control| control.write_all(value.as_bytes()));
+    written.with_context(|| cannot_write(file, value))
 }
 
-fn put_each(file: &Path, values: impl IntoIterator<Item: AsRef<str>>) -> Result<()> {
-    let mut opened = None;
-    for value in values {
-        let mut write = || {
-            let control = opened.take().map_or_else(|| OpenOptions::new().write(true).open(file), Ok)?;
-            opened.insert(control).write_all(value.as_ref().as_bytes())
-        };
-        write().with_context(|| cannot_write(file, value.as_ref()))?;
-    }
-    Ok(())
-}
-
-fn cannot_write(file: &Path, value: &str) -> String {
+pub(super) fn cannot_write(file: &Path, value: &str) -> String {
     format!("cannot write {value:?} to {}", file.display())
 }
 

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::layer::{Layer, put};
 use super::mounts::Mounts;
+use super::v1::controllers::Limit;
 use crate::config::Cgroups;
 use crate::model::{Cgroup, CgroupVersion, Request, Warning};
 
@@ -92,8 +93,11 @@ impl Limits {
     pub(super) fn apply(&self, cgroup: &Cgroup, request: &Request) -> Result<()> {
         self.apply_cpu(cgroup, request)?;
         if let Some((folder, mib)) = cgroup.memory.as_ref().zip(request.memory_mib) {
-            let file = if is_v2(cgroup, folder) { "memory.max" } else { "memory.limit_in_bytes" };
-            let written = Layer::of(cgroup).set(&folder.join(file), mib << 20);
+            let written = if is_v2(cgroup, folder) {
+                put(&folder.join("memory.max"), &(mib << 20).to_string())
+            } else {
+                Layer::of(cgroup).set_limit(folder, Limit::MemoryBytes(mib << 20))
+            };
             written.with_context(|| format!("cannot limit {} to {mib} MiB", folder.display()))?;
             // On older kernels a v1 limit need not reach the cgroups below, such as a container's.
             let reach = folder.join("memory.use_hierarchy");
@@ -107,12 +111,12 @@ impl Limits {
     pub(super) fn apply_cpu(&self, cgroup: &Cgroup, request: &Request) -> Result<()> {
         let Some((folder, cpus)) = cgroup.cpu.as_ref().zip(request.cpus) else { return Ok(()) };
         let v2 = is_v2(cgroup, folder);
-        let (file, weight) = if v2 {
-            ("cpu.weight", (cpus * 100.0).clamp(1.0, 10_000.0))
+        let written = if v2 {
+            put(&folder.join("cpu.weight"), &(cpus * 100.0).clamp(1.0, 10_000.0).round().to_string())
         } else {
-            ("cpu.shares", (cpus * 1024.0).clamp(2.0, 262_144.0))
+            let shares = (cpus * 1024.0).clamp(2.0, 262_144.0).round() as u64;
+            Layer::of(cgroup).set_limit(folder, Limit::CpuShares(shares))
         };
-        let written = Layer::of(cgroup).set(&folder.join(file), weight.round());
         written.with_context(|| format!("cannot set the CPU weight of {}", folder.display()))?;
         ceiling(Layer::of(cgroup), folder, v2, self.strict.then_some(cpus * self.part))
     }
@@ -123,19 +127,22 @@ fn is_v2(cgroup: &Cgroup, folder: &Path) -> bool {
 }
 
 fn ceiling(layer: Layer, folder: &Path, v2: bool, cpus: Option<f64>) -> Result<()> {
-    let file = folder.join(if v2 { "cpu.max" } else { "cpu.cfs_quota_us" });
+    let file = folder.join(if v2 { "cpu.max" } else { Limit::CpuQuotaUs(None).file_name() });
     let written = match cpus {
         // A kernel without CFS bandwidth control has no such file, and no quota to lift.
         None if !file.exists() => Ok(()),
-        None => layer.set(&file, if v2 { "max" } else { "-1" }),
+        None if v2 => put(&file, "max"),
+        None => layer.set_limit(folder, Limit::CpuQuotaUs(None)),
         Some(cpus) => {
             let period =
                 if cpus * (PERIOD_US as f64) < SMALLEST_QUOTA_US as f64 { LONGEST_PERIOD_US } else { PERIOD_US };
             let quota = ((cpus * period as f64).round() as u64).max(SMALLEST_QUOTA_US);
             if v2 {
-                layer.set(&file, format_args!("{quota} {period}"))
+                put(&file, &format!("{quota} {period}"))
             } else {
-                layer.set(&folder.join("cpu.cfs_period_us"), period).and_then(|()| layer.set(&file, quota))
+                [Limit::CpuPeriodUs(period), Limit::CpuQuotaUs(Some(quota))]
+                    .into_iter()
+                    .try_for_each(|limit| layer.set_limit(folder, limit))
             }
         }
     };

@@ -3,6 +3,7 @@
 //! The hierarchy denies by default and lists every device of the host. An allocation inherits that
 //! list and has each other GPU taken off it, so its `devices.list` names exactly its GPUs.
 
+pub(super) mod controllers;
 mod foreign;
 pub(super) mod rules;
 #[cfg(test)]
@@ -55,7 +56,7 @@ impl DeviceFence for V1 {
 
     /// Takes it that the cgroup has inherited the usual list, and looks closer only if it does not read back.
     fn fence_new(&self, folder: &Path, policy: &Policy<'_>) -> Result<()> {
-        self.layer.deny_each(folder, policy.denied().map(by_name))?;
+        policy.denied().try_for_each(|device| self.layer.write(folder, Change::Deny(by_name(device))))?;
         if self.layer.list(folder)? != (RuleList { allow_by_default: false, exceptions: Rules::everything(policy) }) {
             self.prepare_hierarchy(parent_of(folder), policy)?;
             self.enforce(folder, policy, Act::Make)?;

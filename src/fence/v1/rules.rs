@@ -213,6 +213,12 @@ pub(crate) enum Change {
     DenyAll,
 }
 
+impl Change {
+    pub(crate) fn file_name(self) -> &'static str {
+        if matches!(self, Self::Allow(_)) { "devices.allow" } else { "devices.deny" }
+    }
+}
+
 /// A cgroup's default, and the exceptions to it.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct RuleList {
