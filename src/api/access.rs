@@ -87,7 +87,7 @@ impl Access {
         };
         // A process can have groups that the database does not give its user, as a service's can.
         let carried = || {
-            let status = process::open(peer.pid()? as u32)?.status().ok()?;
+            let status = process::status(peer.pid()? as u32)?;
             Some(status.euid == peer.uid() && status.groups.contains(&group.gid.as_raw()))
         };
         if peer.gid() == group.gid.as_raw() || carried() == Some(true) || listed() == Some(true) {

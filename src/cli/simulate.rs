@@ -95,7 +95,7 @@ fn own_folder(suffix: &str) -> Result<PathBuf> {
 }
 
 pub(super) fn suggest(count: u32, socket: &Path, enforcing: bool) -> Result<()> {
-    let program = std::env::args().next().unwrap_or_else(|| "gpufence".into());
+    let program = std::env::args_os().next().map_or_else(|| "gpufence".into(), |name| name.display().to_string());
     let flag = if sockets().iter().any(|known| known == socket) {
         String::new()
     } else {

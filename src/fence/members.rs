@@ -172,9 +172,21 @@ impl Fence {
         for home in &member.homes {
             let moved = location.beside(home).is_some_and(|now| cgroup.folders().any(|folder| now.starts_with(folder)));
             if moved && process::is_alive(member.process) {
-                put(&home.join("cgroup.procs"), &pid.to_string())?;
+                put(&exact_path(home)?.join("cgroup.procs"), &pid.to_string())?;
             }
         }
         Ok(())
     }
+}
+
+/// The cgroup that `shown` stands for. A path from `/proc/PID/cgroup` is kept and stored as text, with U+FFFD
+/// in place of bytes that are not UTF-8.
+fn exact_path(shown: &Path) -> Result<PathBuf> {
+    let Some(parent) = shown.parent().filter(|_| shown.to_string_lossy().contains(char::REPLACEMENT_CHARACTER)) else {
+        return Ok(shown.to_owned());
+    };
+    let mut matches = children(&exact_path(parent)?)?;
+    matches.retain(|folder| folder.to_string_lossy() == shown.to_string_lossy());
+    ensure!(matches.len() == 1, "cannot tell which cgroup {} is: {} have such a name", shown.display(), matches.len());
+    Ok(matches.remove(0))
 }

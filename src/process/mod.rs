@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use nix::sys::signal::{self, Signal};
 use nix::unistd::{Pid, Uid, User};
-use procfs::process::{Process, Stat, StatFlags};
+use procfs::process::{Process, Stat, StatFlags, Status};
 use procfs::{FromBufRead, ProcessCGroup, ProcessCGroups};
 
 use crate::model::{CgroupVersion, Code, Pinned, Refusal};
@@ -31,7 +31,7 @@ pub(crate) fn identify(pid: u32) -> Result<Identity, Refusal> {
     let absent = || Code::InvalidRequest.because(format!("there is no process {pid}"));
     // Its descriptor stays with this process, and never leads to a later one with the same pid.
     let thread = open(pid).ok_or_else(absent)?;
-    let status = thread.status().map_err(|_| absent())?;
+    let status = read::<Status>(&thread, "status").ok_or_else(absent)?;
     // Writing a thread's id to a cgroup moves its whole process.
     let leader = status.tgid as u32;
     if leader != pid {
@@ -90,11 +90,8 @@ pub(crate) fn cgroups(pid: u32) -> Option<Vec<ProcessCGroup>> {
     let runs = |stat: Stat| stat.flags & StatFlags::PF_EXITING.bits() == 0;
     let other = || process.tasks().ok()?.flatten().find(|thread| thread.stat().is_ok_and(runs));
     let thread = if process.stat().is_ok_and(runs) { None } else { other() };
-    let mut text = Vec::with_capacity(1024);
     let file = thread.map_or_else(|| "cgroup".to_owned(), |thread| format!("task/{}/cgroup", thread.tid));
-    process.open_relative(file).ok()?.read_to_end(&mut text).ok()?;
-    // The name of a cgroup need not be UTF-8.
-    Some(ProcessCGroups::from_buf_read(String::from_utf8_lossy(&text).as_bytes()).ok()?.0)
+    read::<ProcessCGroups>(&process, &file).map(|cgroups| cgroups.0)
 }
 
 /// Its cgroup in the hierarchy that fences devices, named from its mount.
@@ -109,12 +106,25 @@ pub(crate) fn cgroup_of(pid: u32, version: CgroupVersion) -> anyhow::Result<Path
 
 /// The name of a process's user. The user database may be remote, and slow.
 pub(crate) fn user_of(pid: u32) -> Option<String> {
-    open(pid)?.status().ok().map(|status| user_name(status.ruid))
+    status(pid).map(|status| user_name(status.ruid))
 }
 
 /// A user's name, or else the uid.
 pub(crate) fn user_name(uid: u32) -> String {
     User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
+}
+
+/// Its `/proc/PID/status`, whatever bytes its name has.
+pub(crate) fn status(pid: u32) -> Option<Status> {
+    read(&open(pid)?, "status")
+}
+
+/// Parses a file of `/proc/PID`. `procfs` refuses one that is not UTF-8, `stat` apart. But a cgroup's name
+/// can be any bytes, and the kernel cuts a process's name after 15 bytes, even inside a character.
+fn read<T: FromBufRead>(process: &Process, file: &str) -> Option<T> {
+    let mut bytes = Vec::with_capacity(4096);
+    process.open_relative(file).ok()?.read_to_end(&mut bytes).ok()?;
+    T::from_buf_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
 }
 
 pub(crate) fn open(pid: u32) -> Option<Process> {
@@ -128,4 +138,18 @@ fn live_stat(pid: u32) -> Option<Stat> {
 /// A first thread that has ended shows as a zombie while the others run on.
 fn is_live(stat: &Stat) -> bool {
     !matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_that_is_cut_inside_a_character_does_not_hide_the_user() {
+        let thread = std::thread::spawn(|| {
+            nix::sys::prctl::set_name(c"тренировка").unwrap();
+            user_of(nix::unistd::gettid().as_raw() as u32)
+        });
+        assert_eq!(thread.join().unwrap(), Some(user_name(Uid::current().as_raw())));
+    }
 }

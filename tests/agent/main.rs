@@ -12,6 +12,7 @@ mod fences;
 mod limits;
 mod mending;
 mod mock;
+mod non_utf8;
 mod processes;
 mod recovery;
 mod tls;
