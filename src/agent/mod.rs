@@ -190,7 +190,12 @@ impl Agent {
         blocking(move || {
             let policy = record.policy(&inventory.classes);
             let devices = Vec::from_iter(&(&inventory.classes.gpu_nodes | &inventory.shared_devices) | &policy.granted);
-            let as_expected = fence::verify(&cgroup, &policy, &devices).map_err(failed)?;
+            let as_expected = fence::verify(&cgroup, &policy, &devices).map_err(|error| {
+                match error.downcast_ref::<fence::NoDeviceNode>() {
+                    Some(cause) => Code::Unsatisfiable.because(cause.to_string()),
+                    None => failed(error),
+                }
+            })?;
             Ok(devices.iter().zip(as_expected).map(|(device, fine)| (*device, policy.allows(*device), fine)).collect())
         })
         .await

@@ -34,7 +34,7 @@ use layer::{Layer, is_populated, subtree};
 pub(crate) use layer::{inode, is_there};
 pub(crate) use members::{is_occupied, kill, occupants, terminate};
 pub(crate) use mounts::Location;
-pub(crate) use probe::serve as serve_probe;
+pub(crate) use probe::{NoDeviceNode, serve as serve_probe};
 
 /// What to do about a fence that differs from its policy.
 #[derive(Clone, Copy, Debug, PartialEq)]

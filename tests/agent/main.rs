@@ -13,6 +13,7 @@ mod limits;
 mod mending;
 mod mock;
 mod non_utf8;
+mod probes;
 mod processes;
 mod recovery;
 mod tls;

@@ -14,8 +14,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::layer::{Layer, subtree};
-use super::{Act, DeviceFence, parent_of, probe};
-use crate::model::{DeviceNumber, Policy};
+use super::{Act, DeviceFence, NoDeviceNode, parent_of, probe};
+use crate::model::{CgroupVersion, DeviceNumber, Policy};
 #[cfg(test)]
 pub(super) use foreign::Note;
 use rules::{Change, MKNOD, OPEN, Rule, RuleList, Rules};
@@ -48,8 +48,11 @@ impl DeviceFence for V1 {
             list = self.layer.list(folder)?;
         }
         for rule in every_device(policy).minus(&list.exceptions).iter() {
-            // A cgroup above may forbid it. That fails a grant only if the grant needs it.
-            let _ = self.layer.write(folder, Change::Allow(rule));
+            // A cgroup above may forbid it, or only its mknod. That fails a grant only if the grant needs it.
+            let without_mknod = Rule { access: rule.access & OPEN, ..rule };
+            if self.layer.write(folder, Change::Allow(rule)).is_err() && rule.access == OPEN | MKNOD {
+                let _ = self.layer.write(folder, Change::Allow(without_mknod));
+            }
         }
         Ok(())
     }
@@ -120,15 +123,22 @@ impl DeviceFence for V1 {
     }
 
     fn probe(&self, folder: &Path, devices: &[DeviceNumber]) -> Result<Vec<u8>> {
-        probe::joined(self.probe_each(&[folder], devices)?, folder)
+        match self.probe_each(&[folder], devices) {
+            Err(error) if error.is::<NoDeviceNode>() => {
+                // Where the default is to deny, the list is all that the kernel checks.
+                let list = self.layer.list(folder)?;
+                ensure!(!list.allow_by_default, error);
+                Ok(devices.iter().map(|device| list.access(*device)).collect())
+            }
+            answer => probe::joined(answer?, folder),
+        }
     }
 }
 
 impl V1 {
     fn probe_each(&self, folders: &[&Path], devices: &[DeviceNumber]) -> Result<Vec<Option<Vec<u8>>>> {
         if self.layer == Layer::Kernel {
-            // A lone thread that moves itself skips the kernel's global lock, and its 7 ms.
-            return probe::run(folders.iter().map(|folder| folder.join("tasks")).collect(), devices);
+            return probe::run(CgroupVersion::V1, folders, devices);
         }
         let lists = folders.iter().map(|folder| self.layer.list(folder).ok());
         Ok(lists.map(|list| list.map(|list| devices.iter().map(|device| list.access(*device)).collect())).collect())

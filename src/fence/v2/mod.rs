@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::layer::subtree;
 use super::{Act, DeviceFence, probe};
-use crate::model::{DeviceNumber, Policy};
+use crate::model::{CgroupVersion, DeviceNumber, Policy};
 use bpf::{Mark, Program};
 
 /// A program's name and its instructions.
@@ -120,10 +120,10 @@ impl DeviceFence for V2 {
     }
 
     fn probe(&self, folder: &Path, devices: &[DeviceNumber]) -> Result<Vec<u8>> {
-        let mut found = probe::run(vec![folder.join("cgroup.procs")], devices)?;
+        let mut found = probe::run(CgroupVersion::V2, &[folder], devices)?;
         if found.iter().all(Option::is_none) {
             // A cgroup that hands controllers to its children cannot have processes of its own.
-            found = probe::run(subtree(folder)?.iter().map(|below| below.join("cgroup.procs")).collect(), devices)?;
+            found = probe::run(CgroupVersion::V2, &subtree(folder)?, devices)?;
         }
         probe::joined(found, folder)
     }
