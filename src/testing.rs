@@ -31,6 +31,7 @@ pub(crate) fn any_policy() -> impl Strategy<Value = (DeviceClasses, BTreeSet<Dev
             gpu_majors: [195, 226].into(),
             other_majors: [7, 510].into(),
             exempt: &exempt - &gpu_nodes,
+            desktop_nodes: BTreeSet::new(),
             gpu_nodes,
         };
         (classes, granted)

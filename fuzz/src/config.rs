@@ -14,6 +14,8 @@ pub(crate) struct Gpus {
     pub declared_memory_mib: Option<NonZeroU32>,
     pub shared_devices: Vec<DeviceNumber>,
     pub ignore_holders: Vec<String>,
+    pub ignore_xids: Vec<u64>,
+    pub fatal_xids: Vec<u64>,
     pub simulate: Option<u32>,
 }
 

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::core::Core;
 use super::{Agent, Caller, Made, blocking, failed, unavailable, wrong_state};
-use crate::model::{AllocationId, Code, Launch, Launched, Phase, Record, Refusal, Role};
+use crate::model::{AllocationId, Code, GPU_MASKS, Launch, Launched, Phase, Record, Refusal, Role};
 use crate::process::identify;
 use crate::process::launch::{self, Order, Outcome, Waiting};
 
@@ -50,7 +50,8 @@ impl Agent {
         task.await.map_err(|error| Code::Internal.because(error.to_string()))?
     }
 
-    async fn start_command(&self, record: Arc<Record>, launch: Launch) -> Result<(), Refusal> {
+    async fn start_command(&self, record: Arc<Record>, mut launch: Launch) -> Result<(), Refusal> {
+        launch.env.retain(|name, _| !GPU_MASKS.contains(&name.as_str()));
         let (Some(cgroup), Some(launched)) = (record.cgroup.clone(), &record.launch) else {
             return Err(wrong_state(&record, "launched in"));
         };

@@ -36,8 +36,12 @@ pub(super) fn run(agent: &Agent, mut known: Inventory) {
 }
 
 pub(super) fn read(agent: &Agent, inventory: &Inventory) -> (Readings, Users) {
-    let readings = agent.hardware.read(&as_known(&inventory.gpus, agent.snapshot().ledger.stock()));
+    let mut readings = agent.hardware.read(&as_known(&inventory.gpus, agent.snapshot().ledger.stock()));
     let users = attribute(agent, &readings);
+    for (id, reading) in &mut readings {
+        let is_outsider = |pid: u32| users[id].iter().any(|user| user.pid == pid && user.allocation.is_none());
+        reading.drives_display |= reading.processes.iter().any(|seen| seen.shows_something() && is_outsider(seen.pid));
+    }
     (readings, users)
 }
 
@@ -46,19 +50,21 @@ pub(super) fn attribute(agent: &Agent, readings: &Readings) -> Users {
     let whose = |seen: &GpuProcess| {
         let folders = agent.fence.locate(seen.pid).folders();
         let allocation = agent.snapshot().ledger.allocation_at(&folders).cloned();
-        GpuUser { pid: seen.pid, user: process::user_of(seen.pid), allocation, memory_mib: seen.memory_mib }
+        let &GpuProcess { pid, memory_mib, only_draws } = seen;
+        GpuUser { pid, user: process::user_of(pid), allocation, memory_mib, only_draws }
     };
     let mut users: Users =
         readings.iter().map(|(id, reading)| (id.clone(), reading.processes.iter().map(whose).collect())).collect();
 
     // One that has ended since the reading is in no cgroup, and looks like a stray. That its pid is
     // gone proves nothing: a driver can keep a dead process, or list one of another pid namespace.
-    let has_stray = |gpu: &&Gpu| users.get(&gpu.id).into_iter().flatten().any(|user| user.allocation.is_none());
+    let is_stray = |user: &GpuUser| user.allocation.is_none() && !user.only_draws;
+    let has_stray = |gpu: &&Gpu| users.get(&gpu.id).into_iter().flatten().any(is_stray);
     let doubted: Vec<Gpu> =
         agent.snapshot().ledger.stock().cards.iter().map(|card| &card.gpu).filter(has_stray).cloned().collect();
     let has_left = agent.hardware.departures(&doubted);
     for (id, users) in &mut users {
-        users.retain(|user| user.allocation.is_some() || !has_left(id, user.pid));
+        users.retain(|user| !is_stray(user) || !has_left(id, user.pid));
     }
     users
 }
@@ -105,6 +111,8 @@ impl Core {
         self.ledger.discover(&inventory.gpus, &inventory.links, start::offer(&self.agent.settings.gpus));
         // A missing GPU's nodes stay known, and denied.
         inventory.classes.gpu_nodes.extend(self.ledger.stock().cards.iter().flat_map(|card| &card.gpu.devices));
+        inventory.classes.desktop_nodes =
+            self.ledger.desktop_adapters().flat_map(|card| card.gpu.devices.iter().copied()).collect();
     }
 
     pub(super) fn take_readings(&mut self, mut readings: Readings, users: Users) {
@@ -114,10 +122,8 @@ impl Core {
                 reading.idle_since = self.readings.get(id).and_then(|last| last.idle_since).or(Some(now().wall));
             }
         }
-        for (id, fault) in readings.iter().filter_map(|(id, reading)| Some((id, reading.fault.as_ref()?))) {
-            if self.ledger.observe_fault(id, fault) {
-                tracing::error!(gpu = %id, ?fault, "withheld as unhealthy");
-            }
+        for (id, fault) in self.ledger.observe_readings(&readings) {
+            tracing::error!(gpu = %id, fault = ?fault.detail, "withheld as unhealthy");
         }
         self.ledger.observe_users(users);
         self.ledger.police_shares(now());

@@ -149,6 +149,7 @@ pub(super) fn offer(gpus: &Gpus) -> Offer {
     Offer {
         enabled: gpus.enabled,
         exclude: gpus.exclude.iter().map(|name| gpu_name(name)).collect(),
+        include: gpus.include.iter().map(|name| gpu_name(name)).collect(),
         limit: gpus.limit,
     }
 }

@@ -38,6 +38,7 @@ pub(crate) fn document() -> Value {
                 only(path.contains("/allocations"), &[Code::StoreUnavailable]),
                 only(method != "get", ANY_WRITE),
                 only(path.ends_with("/cgroups"), &[Code::LimitReached]),
+                only(path.ends_with("/verify"), &[Code::Unsatisfiable]),
                 only(method == "put" && path.ends_with("{id}"), GRANT),
             ];
             add_problems(operation, &codes.concat());

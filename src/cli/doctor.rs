@@ -1,7 +1,7 @@
 //! `doctor`: prints what the checks of the host find.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anstyle::Style;
@@ -23,10 +23,19 @@ pub(super) struct Doctor {
     /// Exit with 1 on a warning too, and not only on a failure
     #[arg(long)]
     strict: bool,
+    /// Instead of checking, write what discovery reads and NVML answers to FILE (a .tar.gz), for a bug report
+    ///
+    /// It has no host names, user names, serial numbers or real UUIDs. `gpufence serve --report FILE` starts an
+    /// agent from it.
+    #[arg(long, value_name = "FILE", conflicts_with = "strict")]
+    report: Option<PathBuf>,
 }
 
 impl Doctor {
     pub(super) fn execute(self, connection: &Connection) -> Result<ExitCode> {
+        if let Some(file) = &self.report {
+            return report(&Config::load(self.config.as_deref())?, file, connection.json).map(|()| ExitCode::SUCCESS);
+        }
         let findings = doctor::examine(self.config.as_deref(), read_credentials);
         let count = |verdict: Verdict| findings.iter().filter(|finding| finding.verdict == verdict).count();
         let (failures, warnings) = (count(Verdict::Fail), count(Verdict::Warn));
@@ -40,6 +49,23 @@ impl Doctor {
         }
         Ok(if ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
+}
+
+fn report(settings: &Config, file: &Path, json: bool) -> Result<()> {
+    let inventory = doctor::report::write(&settings.gpus, file)?;
+    let (name, count, warnings) = (file.display().to_string(), inventory.gpus.len(), &inventory.warnings);
+    if json {
+        return output::json(&serde_json::json!({"report": name, "gpus": count, "warnings": warnings}));
+    }
+    warnings.iter().for_each(|warning| output::note(format_args!("warning: {}", warning.detail)));
+    if warnings.iter().any(|warning| warning.code.starts_with("nvml_")) && !settings.cgroups.guard.is_empty() {
+        output::note(
+            "hint: a guarded login cannot open the GPUs; write the report with `sudo systemd-run --wait --pty`",
+        );
+    }
+    output::line(format_args!("Wrote {name}. GPUs found: {count}."))?;
+    output::line("It has no host names, user names, serial numbers or real UUIDs; `tar -xzf` shows what it has.")?;
+    output::line(format_args!("To start an agent from it: gpufence serve --report {name}"))
 }
 
 fn read_credentials(settings: &Config) -> Result<()> {

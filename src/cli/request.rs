@@ -13,13 +13,13 @@ pub(super) struct RequestFlags {
     /// How many GPUs [default: 1]
     #[arg(short, long, value_name = "N")]
     gpus: Option<u32>,
-    /// Exactly this GPU: an id, index, PCI address, major:minor or /dev path. May repeat
+    /// Exactly this GPU: an id or its first 8 hex digits, an index, PCI address, major:minor or /dev path. May repeat
     #[arg(long, value_name = "GPU", conflicts_with = "gpus", value_delimiter = ',')]
     gpu: Vec<String>,
     /// Only GPUs with this in their model name
     #[arg(long)]
     model: Option<String>,
-    /// Only GPUs with at least this much memory, as in 40g
+    /// Only GPUs with at least this much memory, as in 40g. The smallest of them go first
     #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
     min_gpu_memory: Option<u64>,
     /// Take only this much of each GPU's memory, beside other shares

@@ -17,6 +17,7 @@ use nix::unistd::geteuid;
 use super::connect::{Connection, through_restarts};
 use super::request::RequestFlags;
 use super::{enter, output, queue};
+use crate::model::GPU_MASKS;
 use crate::process::cgroup_of;
 use crate::wire::Request;
 
@@ -72,7 +73,11 @@ impl Run {
             let inside = cgroup_of(pid, cgroup.version)?.ends_with(id.as_str());
             ensure!(inside, "this process is not inside the fence of {id}, so the command is not run");
         }
-        let error = Command::new(&self.command[0]).args(&self.command[1..]).envs(&allocation.env).exec();
+        let mut command = Command::new(&self.command[0]);
+        for mask in GPU_MASKS {
+            command.env_remove(mask);
+        }
+        let error = command.args(&self.command[1..]).envs(&allocation.env).exec();
         let status = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
         Ok(output::report(
             &anyhow::Error::new(error).context(format!("cannot run {}", self.command[0].display())),

@@ -95,6 +95,9 @@ impl Config {
                 return found("gpus.shared_devices", format!("{device} is a GPU too, and every job could open it"));
             }
         }
+        if let Some(xid) = self.gpus.fatal_xids.iter().find(|xid| self.gpus.ignore_xids.contains(xid)) {
+            return found("gpus.fatal_xids", format!("XID {xid} is in gpus.ignore_xids too; keep it in one list"));
+        }
         let hierarchy = self.cgroups.hierarchy();
         if let Some(guard) = self.cgroups.guard.iter().find(|guard| guard.overlaps(&hierarchy)) {
             return found(

@@ -107,8 +107,11 @@ pub(crate) struct Gpus {
     pub declared_memory_mib: Option<NonZeroU32>,
     pub shared_devices: Vec<DeviceNumber>,
     pub exclude: Vec<String>,
+    pub include: Vec<String>,
     pub limit: Option<usize>,
     pub ignore_holders: Vec<String>,
+    pub ignore_xids: Vec<u64>,
+    pub fatal_xids: Vec<u64>,
     /// Set by `serve --simulate`.
     #[serde(skip)]
     pub simulate: Option<u32>,
@@ -125,8 +128,11 @@ impl Default for Gpus {
             declared_memory_mib: None,
             shared_devices: Vec::new(),
             exclude: Vec::new(),
+            include: Vec::new(),
             limit: None,
             ignore_holders: vec!["nvidia-persistenced".into(), "Xorg".into()],
+            ignore_xids: Vec::new(),
+            fatal_xids: Vec::new(),
             simulate: None,
         }
     }

@@ -18,6 +18,8 @@ fn every_fault_names_its_file_line_and_cause() {
         ("[gpus]\n\ndevices = [\"195\"]", 3, "major:minor"),
         ("[gpus]\ndevices = [\"195:0\", \"226:0+195:0\"]", 2, "195:0 is given twice"),
         ("[gpus]\ndevices = [\"195:0\"]\nshared_devices = [\"195:0\"]", 3, "is a GPU too"),
+        ("[gpus]\nignore_xids = [48, 94]\nfatal_xids = [94]", 3, "XID 94 is in gpus.ignore_xids too"),
+        ("[gpus]\nignore_xids = [-1]", 2, "ignore_xids"),
         ("[cgroups]\nmtab = \"\"", 2, "the path is empty"),
         ("[node]\ncpus = -1", 2, "not a number of cpus"),
         ("[api]\n\nlisten = \"0.0.0.0:7195\"", 3, "allow_plaintext"),

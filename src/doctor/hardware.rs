@@ -26,6 +26,8 @@ pub(super) fn check(findings: &mut Findings, settings: &Gpus, agent: Option<&Run
         Some(agent) => {
             nodes = agent.gpus.iter().map(|gpu| &gpu.devices).collect();
             inventory.classes.gpu_nodes.extend(nodes.iter().copied().flatten());
+            let for_jobs = agent.gpus.iter().filter(|gpu| !is_excluded(gpu)).flat_map(|gpu| &gpu.devices);
+            inventory.classes.desktop_nodes = &inventory.classes.desktop_nodes - &for_jobs.copied().collect();
             health(findings, &agent.gpus);
         }
         None => warnings::explain(findings, &inventory.warnings),
@@ -43,10 +45,16 @@ pub(super) fn check(findings: &mut Findings, settings: &Gpus, agent: Option<&Run
     inventory
 }
 
+fn is_excluded(gpu: &Gpu) -> bool {
+    gpu.withheld.iter().any(|why| why.reason == WithheldReason::Excluded)
+}
+
 fn health(findings: &mut Findings, gpus: &[Gpu]) {
     for (gpu, why) in gpus.iter().flat_map(|gpu| gpu.withheld.iter().map(move |why| (gpu, why))) {
         let fix = match why.reason {
-            WithheldReason::Unhealthy => format!("reset or replace it, then: gpufence uncordon {}", gpu.index),
+            WithheldReason::Unhealthy => {
+                why.fix.clone().unwrap_or_else(|| format!("reset or replace it, then: gpufence uncordon {}", gpu.index))
+            }
             WithheldReason::Missing => format!("bring it back, or forget it: gpufence uncordon {}", gpu.index),
             WithheldReason::Busy => "end that process, or add its program to gpus.ignore_holders".into(),
             _ => continue,

@@ -3,6 +3,7 @@
 mod access;
 mod fences;
 mod hardware;
+pub(crate) mod report;
 mod warnings;
 
 use std::fmt::Display;

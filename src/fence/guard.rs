@@ -1,9 +1,8 @@
-//! The guard: cgroups that are denied every GPU.
+//! The guard: cgroups that are denied every GPU, except an integrated or virtual one that no job gets.
 //!
 //! The hierarchy's label lists them, so that a later run finds and lifts those that its settings no
 //! longer name. The label goes at a reboot, as the guard does.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -21,7 +20,7 @@ impl Fence {
 
     /// Whether the guard was, or with [`Act::Look`] is, missing from a guarded cgroup that is there.
     pub(crate) fn guard(&self, folder: &Path, classes: &DeviceClasses, act: Act) -> Result<bool> {
-        match self.devices().restrict(folder, &Policy { classes, granted: BTreeSet::new() }, act) {
+        match self.devices().restrict(folder, &Policy { classes, granted: classes.desktop_nodes.clone() }, act) {
             Err(_) if !is_there(folder) => Ok(false),
             outcome => outcome,
         }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use super::drm::{self, Adapter};
 use super::found::{Found, Source, Sysfs};
 use super::host::{self, Host};
+use super::kind;
 use crate::model::{DRM_MAJOR, DeviceNumber, Gpu, GpuId, GpuProcess, PciAddress, Vendor, Warning};
 
 pub(super) const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
@@ -134,6 +135,7 @@ fn add(host: &Host, package: &[Node], id: &GpuId, by_place: bool, found: &mut Fo
     let whole = is_whole(package);
     let by_function = package.iter().map(|node| node.address.function).is_sorted_by(|a, b| a < b);
     let (product, numa_node) = (drm::product_name(&device), host.numa_node(address));
+    let device_id = kind::pci_id(&device, "device").map(u64::from);
     for (position, node) in package.iter().enumerate() {
         let Some(render) = node.render else {
             found.warnings.push(super::skipped(format_args!("kfd node {}", node.number), "it has no render node"));
@@ -144,6 +146,10 @@ fn add(host: &Host, package: &[Node], id: &GpuId, by_place: bool, found: &mut Fo
         let own_id = if whole { id.clone() } else { GpuId::new(format!("{id}-p{number}")) };
         let gpu = Gpu {
             provisional: whole && by_place,
+            kind: kind::of_kfd_node(
+                node.properties.get("gfx_target_version"),
+                device_id.or(node.properties.get("device_id")),
+            ),
             model: product.clone().or_else(|| architecture(&node.properties)),
             parent: (!whole).then(|| id.clone()),
             pci_address: Some(address),
@@ -193,7 +199,7 @@ pub(super) fn processes(host: &Host, wanted: &BTreeSet<u32>) -> Option<BTreeMap<
         used.extend(sizes.iter().filter(|(_, bytes)| **bytes > 0).map(|(gpu, _)| gpu));
         for gpu in used.intersection(wanted) {
             let memory_mib = sizes.get(gpu).copied().map(super::mib);
-            users.entry(*gpu).or_default().push(GpuProcess { pid, memory_mib });
+            users.entry(*gpu).or_default().push(GpuProcess { pid, memory_mib, only_draws: false });
         }
     }
     Some(users)

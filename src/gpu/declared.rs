@@ -2,7 +2,7 @@
 
 use super::score;
 use crate::config::DeclaredGpu;
-use crate::model::{DeviceNumber, Gpu, GpuId, Links, NVIDIA_MAJOR, SIMULATED_MAJOR, Vendor};
+use crate::model::{DeviceNumber, Gpu, GpuId, GpuKind, Links, NVIDIA_MAJOR, SIMULATED_MAJOR, Vendor};
 
 const SIMULATED_MEMORY_MIB: u64 = 16_384;
 
@@ -14,7 +14,19 @@ pub(super) fn declared(DeclaredGpu(nodes): &DeclaredGpu, memory_mib: Option<u64>
     let id = GpuId::new(format!("declared-{}", names.join("_")));
     let vendor = if nodes.iter().any(|node| node.major == NVIDIA_MAJOR) { Vendor::Nvidia } else { Vendor::Other };
     let known = twin.cloned().unwrap_or_else(|| Gpu::new(id.clone(), vendor, Vec::new()));
-    Gpu { id, provisional: false, devices: nodes.clone(), memory_mib: memory_mib.or(known.memory_mib), ..known }
+    let has_uuid = twin.is_some_and(|twin| twin.vendor == Vendor::Nvidia && !twin.provisional);
+    let uuid = has_uuid.then(|| known.id.clone());
+    // Whoever declares an integrated GPU wants it offered.
+    let kind = GpuKind::Dedicated;
+    Gpu {
+        id,
+        uuid,
+        kind,
+        provisional: false,
+        devices: nodes.clone(),
+        memory_mib: memory_mib.or(known.memory_mib),
+        ..known
+    }
 }
 
 /// The position of the one discovered GPU that has all of these nodes.

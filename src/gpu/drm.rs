@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::host::{self, Host, PCI_DEVICES};
+use super::kind;
 use crate::model::{DeviceNumber, Gpu, GpuId, PciAddress, Vendor};
 
 const CLASSES: [&str; 2] = ["sys/class/drm", "sys/class/accel"];
@@ -11,6 +12,8 @@ const CLASSES: [&str; 2] = ["sys/class/drm", "sys/class/accel"];
 /// These have render nodes with no GPU of their own. `amdgpu` keeps one for each partition that a
 /// package could be cut into.
 const NOT_GPUS: [&str; 3] = ["amdgpu_xcp", "vgem", "vkms"];
+
+const TEGRA_DRIVERS: [&str; 3] = ["tegra-host1x", "tegra-drm", "nv_platform"];
 
 /// The DRM and accel nodes of one device in sysfs.
 #[derive(Default, PartialEq)]
@@ -84,9 +87,18 @@ impl Adapter {
         self.folder.join("driver").read_link().ok().map(|driver| name_of(&driver).to_owned())
     }
 
-    /// It can show a console and nothing more.
+    /// A Jetson's display controller, or `host1x`, which has a render node and is no GPU. CUDA needs it open.
+    pub(super) fn is_tegra_part(&self) -> bool {
+        let is_by_driver = self.driver().is_some_and(|driver| TEGRA_DRIVERS.contains(&driver.as_str()));
+        self.address.is_none()
+            && (is_by_driver || self.folder.iter().any(|part| part.to_string_lossy().ends_with("host1x")))
+    }
+
+    /// It computes nothing, and stays open to all.
     pub(super) fn is_display_only(&self) -> bool {
-        self.nodes.compute.is_empty() && self.driver().as_deref() != Some("nvidia")
+        (self.nodes.compute.is_empty() && self.driver().as_deref() != Some("nvidia"))
+            || self.is_tegra_part()
+            || (self.address.is_none() && name_of(&self.folder).ends_with(".display"))
     }
 
     /// The GPU that it is, if no vendor's own source speaks for it.
@@ -98,17 +110,15 @@ impl Adapter {
         {
             return None;
         }
-        let code = |file| {
-            Some(host::value::<String>(self.folder.join(file))?.to_lowercase().trim_start_matches("0x").to_owned())
-        };
-        let (vendor, maker) = match code("vendor").as_deref() {
-            Some("10de") => (Vendor::Nvidia, Some("NVIDIA")),
-            Some("1002") => (Vendor::Amd, Some("AMD")),
-            Some("8086") => (Vendor::Intel, Some("Intel")),
-            Some("1af4") => (Vendor::Other, Some("Virtio")),
+        let (vendor_id, device_id) = (kind::pci_id(&self.folder, "vendor"), kind::pci_id(&self.folder, "device"));
+        let (vendor, maker) = match vendor_id {
+            Some(0x10de) => (Vendor::Nvidia, Some("NVIDIA")),
+            Some(0x1002) => (Vendor::Amd, Some("AMD")),
+            Some(0x8086) => (Vendor::Intel, Some("Intel")),
+            Some(0x1af4) => (Vendor::Other, Some("Virtio")),
             _ => (Vendor::Other, driver.as_deref()),
         };
-        let codes = code("vendor").zip(code("device")).map(|(vendor, device)| format!("{vendor}:{device}"));
+        let codes = vendor_id.zip(device_id).map(|(vendor, device)| format!("{vendor:04x}:{device:04x}"));
         let words: Vec<_> = maker.into_iter().chain(codes.as_deref()).collect();
         let id = match self.address {
             Some(address) => super::id_at(address),
@@ -116,6 +126,7 @@ impl Adapter {
         };
         Some(Gpu {
             provisional: self.address.is_some(),
+            kind: kind::of_device(&self.folder, self.address, driver.as_deref()),
             model: product_name(&self.folder).or_else(|| (!words.is_empty()).then(|| words.join(" "))),
             pci_address: self.address,
             numa_node: host::value(self.folder.join("numa_node")),

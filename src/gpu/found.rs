@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::host::Host;
 use super::nvidia::{self, Card, Places};
 use super::nvml::Target;
-use super::{amd, drm};
+use super::{amd, drm, platform};
 use crate::model::{DeviceNumber, Gpu, GpuId, PciAddress, Vendor, Warning};
 
 /// How long a walk of sysfs stands while no device comes or goes.
@@ -38,6 +38,7 @@ pub(super) struct Found {
     pub gpus: Vec<(Gpu, Source)>,
     /// Linked AMD packages, each pair both ways.
     pub xgmi: BTreeSet<(GpuId, GpuId)>,
+    /// The nodes of the adapters that compute nothing.
     pub display: BTreeSet<DeviceNumber>,
     pub kfd_lists_processes: bool,
     pub warnings: Vec<Warning>,
@@ -93,6 +94,7 @@ fn walk(host: &Host, nvidia: &BTreeSet<PciAddress>) -> Found {
     // An AMD device that the topology does not claim may then be the one that it could not describe.
     let has_gaps = !found.warnings.is_empty();
     found.warnings.extend(amd::old_kernel(host).filter(|_| !amd.is_empty()));
+    found.warnings.extend(platform::warnings(host, &adapters, !nvidia.is_empty()));
     let taken: BTreeSet<_> = found.gpus.iter().flat_map(|(gpu, _)| gpu.devices.iter().copied()).collect();
     for adapter in adapters {
         if adapter.address.is_some_and(|address| nvidia.contains(&address) || amd.contains(&address))
@@ -101,7 +103,7 @@ fn walk(host: &Host, nvidia: &BTreeSet<PciAddress>) -> Found {
             continue;
         }
         if adapter.is_display_only() {
-            found.display.extend(&adapter.nodes.display);
+            found.display.extend(adapter.nodes.all());
         } else if let Some(gpu) = adapter.gpu().filter(|gpu| !(has_gaps && gpu.vendor == Vendor::Amd)) {
             found.gpus.push((gpu, Source::Sysfs(Sysfs { device: adapter.folder, whole: true, kfd_id: None })));
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -16,8 +16,6 @@ use crate::model::DeviceNumber;
 const ALLOWANCE: Duration = Duration::from_millis(2);
 /// How long a round waits for a scan of nodes that were not watched before.
 const FIRST_SCAN: Duration = Duration::from_millis(500);
-/// The kernel cuts a program's name to this many bytes.
-const NAME_BYTES: usize = 15;
 
 struct Holder {
     pid: u32,
@@ -96,15 +94,4 @@ fn scan(nodes: &BTreeSet<DeviceNumber>) -> Vec<Holder> {
         }
     }
     holders
-}
-
-/// The agent itself, or one of the programs in `gpus.ignore_holders`.
-pub(super) fn is_ignored(pid: u32, programs: &[String]) -> bool {
-    let name = host::text(format!("/proc/{pid}/comm")).unwrap_or_default();
-    let file = Path::new(&format!("/proc/{pid}/exe")).read_link().unwrap_or_default();
-    let fits = |program: &String| {
-        let short = &program.as_bytes()[..program.len().min(NAME_BYTES)];
-        !program.is_empty() && (name.trim_end_matches('\n').as_bytes() == short || file.ends_with(program))
-    };
-    pid == std::process::id() || programs.iter().any(fits)
 }

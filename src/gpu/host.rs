@@ -34,17 +34,28 @@ impl Host {
         self.path(format!("{PCI_DEVICES}/{address}"))
     }
 
+    /// All of the host's. A copy of its files that does not say is taken to be of this host.
+    pub(super) fn memory_mib(&self) -> Option<u64> {
+        let table = text(self.path("proc/meminfo")).or_else(|| text("/proc/meminfo"))?;
+        let kib: u64 = field(&table, "MemTotal", ':')?.split_whitespace().next()?.parse().ok()?;
+        Some(kib >> 10)
+    }
+
     /// The kernel writes -1 for none.
     pub(super) fn numa_node(&self, address: PciAddress) -> Option<u32> {
         value(self.pci(address).join("numa_node"))
     }
 }
 
-pub(super) fn text(path: impl AsRef<Path>) -> Option<String> {
+pub(super) fn bytes(path: impl AsRef<Path>) -> Option<Vec<u8>> {
     // The kernel's files do not know their sizes, and each short read is a call of its own.
     let mut bytes = Vec::with_capacity(4096);
     File::open(path).and_then(|file| file.take(LONGEST_FILE).read_to_end(&mut bytes)).ok()?;
-    Some(String::from_utf8_lossy(&bytes).into_owned())
+    Some(bytes)
+}
+
+pub(super) fn text(path: impl AsRef<Path>) -> Option<String> {
+    Some(String::from_utf8_lossy(&bytes(path)?).into_owned())
 }
 
 /// A file that holds one value.

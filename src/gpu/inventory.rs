@@ -6,6 +6,7 @@ use super::found::{Found, Source};
 use super::host::Host;
 use super::majors::{self, Majors};
 use super::nvml::Report;
+use super::sample::possible_size;
 use super::{declared, links, mig, skipped};
 use crate::config;
 use crate::model::{Gpu, GpuId, Inventory, Links, SIMULATED_MAJOR, Warning};
@@ -41,6 +42,7 @@ impl Assembly {
         let mut warnings = [&evidence.warnings[..], &found.warnings, &nvml.warnings].concat();
         let mut all = mig::gpus(host, &found.cards, &nvml.survey, nvml.unconfirmed, majors, &mut warnings);
         all.extend(found.gpus.iter().cloned());
+        all.iter_mut().for_each(|(gpu, _)| gpu.memory_mib = possible_size(gpu.memory_mib));
         all.sort_by_key(|(gpu, _)| (gpu.pci_address.is_none(), gpu.pci_address));
         let (discovered, sources): (Vec<_>, Vec<_>) = distinct(all, &mut warnings).into_iter().unzip();
 

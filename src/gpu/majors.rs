@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::host;
-use crate::model::{ACCEL_MAJOR, DRM_MAJOR, DeviceClasses, DeviceNumber, Inventory, NVIDIA_MAJOR};
+use crate::model::{ACCEL_MAJOR, DRM_MAJOR, DeviceClasses, DeviceNumber, GpuKind, Inventory, NVIDIA_MAJOR};
 
 /// `nvidia-frontend` became `nvidia` in driver 550.40.
 const NVIDIA_NAMES: [&str; 3] = ["nvidia", "nvidia-frontend", "nvidiactl"];
@@ -71,5 +71,8 @@ pub(super) fn classes(
     let exempt = inventory.shared_devices.union(display).copied().filter(|node| !gpu_nodes.contains(node)).collect();
     let other_majors = host.0.iter().chain(&running.0).map(|(major, _)| *major);
     let other_majors = other_majors.filter(|major| !gpu_majors.contains(major)).collect();
-    DeviceClasses { gpu_majors, gpu_nodes, exempt, other_majors }
+    // The agent corrects these by `gpus.include`, and by the GPUs that it misses.
+    let (dedicated, others): (Vec<_>, Vec<_>) = inventory.gpus.iter().partition(|gpu| gpu.kind == GpuKind::Dedicated);
+    let desktop_nodes = others.iter().filter(|_| !dedicated.is_empty()).flat_map(|gpu| gpu.devices.clone()).collect();
+    DeviceClasses { gpu_majors, gpu_nodes, exempt, desktop_nodes, other_majors }
 }

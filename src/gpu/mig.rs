@@ -33,7 +33,7 @@ pub(super) fn gpus(
             id: facts.uuid.clone().unwrap_or_else(|| card.gpu.id.clone()),
             provisional: card.gpu.provisional && facts.uuid.is_none(),
             model: card.gpu.model.clone().or(facts.model),
-            memory_mib: facts.memory_mib,
+            memory_mib: facts.memory_mib.or_else(|| facts.uses_host_memory.then(|| host.memory_mib())?),
             ..card.gpu.clone()
         };
         if !facts.mig_enabled && !card.is_divided {
@@ -48,7 +48,9 @@ pub(super) fn gpus(
             let cause = format!("it is in MIG mode, and NVML has not described {unknown} of its slices");
             warnings.push(skipped(format_args!("all or part of the NVIDIA GPU at {address}"), cause));
         } else if slices.is_empty() {
-            warnings.push(skipped(format_args!("the NVIDIA GPU at {address}"), "it is in MIG mode with no slice"));
+            let detail = format!("the NVIDIA GPU at {address} is in MIG mode with no slice, so no job can use it");
+            warnings.push(Warning::new("mig_without_slices", detail));
+            gpus.push((Gpu { lacks_slices: true, ..whole.clone() }, Source::Nvml((address, None))));
         }
         for slice in slices {
             match capabilities.slice(&whole, slice) {

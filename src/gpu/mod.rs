@@ -3,26 +3,32 @@
 //! ```text
 //!   nvidia, amd, drm ──► found ──┬──► inventory ◄── declared, topology_file
 //!                                └──► nvml ──┘
-//!   nvml, amd, sensors, holders ──► readings
+//!   nvml, amd, sensors, holders ──► sample ──► readings        (health says what is a fault)
 //! ```
 //!
 //! A wedged driver blocks readers of its files as well as callers of its library, so both run on a
 //! [`Runner`], and the last answer stands in for one that does not come.
 
 mod amd;
+mod capture;
 mod declared;
 mod drm;
 mod found;
+mod health;
 mod holders;
 mod host;
 mod inventory;
+mod kind;
 mod links;
 mod majors;
 mod mig;
 mod nvidia;
 mod nvml;
+mod platform;
+mod programs;
 mod readings;
 mod runner;
+mod sample;
 mod score;
 mod sensors;
 #[cfg(test)]
@@ -40,14 +46,17 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use crate::config;
-use crate::model::{DeviceNumber, GpuId, GpuProcess, Inventory, PciAddress, Reading, Warning};
+use crate::model::{DeviceNumber, GpuId, Inventory, PciAddress, Warning};
 use found::{Finder, Found};
+use health::SiteRules;
 use holders::Holders;
 use host::Host;
 use inventory::{Assembly, Evidence};
 use majors::{Majors, NVIDIA_UVM};
+pub(crate) use nvml::ANSWERS_FILE;
 use nvml::Nvml;
 use runner::{Runner, lock};
+use sample::Sample;
 
 const FILES_LIMIT: Duration = Duration::from_secs(3);
 
@@ -62,32 +71,25 @@ pub(crate) struct Hardware {
     uvm: Mutex<uvm::Loader>,
     latest: Mutex<Option<Arc<Assembly>>>,
     /// The uncorrectable errors already reported, by device in sysfs.
-    memory_errors: Mutex<BTreeMap<PathBuf, u64>>,
-}
-
-/// A reading as its source gives it, where "nobody computes" differs from "cannot say".
-#[derive(Clone, Default)]
-struct Sample {
-    reading: Reading,
-    processes: Option<Vec<GpuProcess>>,
+    error_counts: Mutex<BTreeMap<PathBuf, sensors::ErrorCounts>>,
 }
 
 impl Hardware {
     pub(crate) fn new(settings: &config::Gpus) -> Result<Self> {
         let host = Host::new(&settings.host_root);
         let finder = Finder::new(host.clone());
-        let libraries = nvml::candidates(settings.nvml_library.as_deref(), host.is_live());
+        let origin = nvml::Origin::choose(settings.nvml_library.as_deref(), &host)?;
         Ok(Self {
             settings: settings.clone(),
             host,
             topology: settings.topology_file.as_deref().map(topology_file::read).transpose()?,
             files: Runner::spawn("gpu-files", || finder).context("cannot start a thread")?,
-            nvml: Nvml::new(libraries).context("cannot start a thread")?,
+            nvml: Nvml::new(origin, SiteRules::new(settings)).context("cannot start a thread")?,
             holders: Holders::new().context("cannot start a thread")?,
             hold: AtomicBool::new(true),
             uvm: Mutex::default(),
             latest: Mutex::default(),
-            memory_errors: Mutex::default(),
+            error_counts: Mutex::default(),
         })
     }
 
@@ -174,11 +176,4 @@ fn pairs(count: usize) -> impl Iterator<Item = (usize, usize)> {
 
 fn mib(bytes: u64) -> u64 {
     bytes >> 20
-}
-
-/// The fault, if a count of uncorrectable errors has changed to anything but 0. A driver counts
-/// from when it took the GPU up.
-fn new_memory_errors(known: Option<u64>, count: u64) -> Option<String> {
-    let is_new = count > 0 && known != Some(count);
-    is_new.then(|| format!("uncorrectable memory errors: {count} since the driver started"))
 }

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 use super::drm::Nodes;
 use super::host::{self, Host};
 use crate::model::{DeviceNumber, Gpu, GpuId, NVIDIA_MAJOR, PciAddress, Vendor, Warning};
@@ -12,7 +14,7 @@ const GPU_MINORS: u32 = 254;
 const CARDS: &str = "proc/driver/nvidia/gpus";
 
 /// The place of a MIG slice on its card.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Instance {
     pub gpu: u32,
     pub compute: u32,

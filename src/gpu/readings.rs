@@ -5,14 +5,17 @@ use std::path::PathBuf;
 
 use super::found::{Source, Sysfs};
 use super::host::Host;
-use super::majors::Majors;
+use super::majors::{Majors, NVIDIA_UVM};
 use super::nvml::Target;
 use super::runner::lock;
-use super::{FILES_LIMIT, Hardware, Sample, amd, holders, new_memory_errors, sensors};
-use crate::model::{DRM_MAJOR, DeviceNumber, Gpu, GpuId, GpuProcess, Reading, Readings};
+use super::sensors::{self, ErrorCounts};
+use super::{FILES_LIMIT, Hardware, Sample, amd};
+use crate::model::{DRM_MAJOR, DeviceNumber, Gpu, GpuId, GpuProcess, Reading, Readings, Vendor};
 
 /// DRM minors below this are `cardN`, which `logind` and compositors keep open.
 const DRM_CARD_MINORS: u32 = 64;
+
+type Samples = BTreeMap<GpuId, Sample>;
 
 /// Some GPUs, by whom to ask about them.
 #[derive(Default)]
@@ -27,24 +30,30 @@ impl Hardware {
         let Some(assembly) = self.assembly() else { return Readings::new() };
         let sources = self.sources(gpus);
         let mut samples = self.sample_sysfs(sources.sysfs, true);
-        let (from_nvml, faults) = self.nvml.take();
-        for (id, target) in sources.nvml {
-            let mut sample = from_nvml.get(&target).cloned().unwrap_or_default();
-            sample.reading.fault = faults.iter().find(|fault| fault.strikes(target)).map(|fault| fault.detail.clone());
-            samples.insert(id, sample);
-        }
+        let (ids, targets): (Vec<GpuId>, Vec<Target>) = sources.nvml.into_iter().unzip();
+        samples.extend(ids.into_iter().zip(self.nvml.take(&targets)));
+        self.add_holders(gpus, &assembly.evidence.running, &mut samples);
+        let reading = |gpu: &Gpu| {
+            let sample = samples.remove(&gpu.id).unwrap_or_default();
+            (gpu.id.clone(), sample.into_reading(gpu, &self.settings.ignore_holders))
+        };
+        gpus.iter().map(reading).collect()
+    }
 
+    /// Where no driver says who uses a GPU, whoever has it open does.
+    fn add_holders(&self, gpus: &[Gpu], running: &Majors, samples: &mut Samples) {
         let unspoken = gpus.iter().filter(|gpu| samples.get(&gpu.id).is_none_or(|sample| sample.processes.is_none()));
-        let running = &assembly.evidence.running;
-        let watched: BTreeMap<_, _> =
-            unspoken.flat_map(|gpu| telling_nodes(gpu, gpus, running).map(|node| (node, &gpu.id))).collect();
-        for (node, pid) in self.holders.of(watched.keys().copied().collect()) {
-            let processes = samples.entry(watched[&node].clone()).or_default().processes.get_or_insert_default();
+        let watched: BTreeMap<DeviceNumber, &Gpu> =
+            unspoken.flat_map(|gpu| telling_nodes(gpu, gpus, running).map(move |node| (node, gpu))).collect();
+        let for_computing = watched.values().filter_map(|gpu| compute_node(gpu, running));
+        let holders = self.holders.of(watched.keys().copied().chain(for_computing).collect());
+        for (gpu, pid) in holders.iter().filter_map(|(node, pid)| Some((watched.get(node)?, *pid))) {
+            let processes = samples.entry(gpu.id.clone()).or_default().processes.get_or_insert_default();
+            let only_draws = compute_node(gpu, running).is_some_and(|node| !holders.contains(&(node, pid)));
             if processes.iter().all(|process| process.pid != pid) {
-                processes.push(GpuProcess { pid, memory_mib: None });
+                processes.push(GpuProcess { pid, memory_mib: None, only_draws });
             }
         }
-        gpus.iter().map(|gpu| (gpu.id.clone(), self.finish(samples.remove(&gpu.id).unwrap_or_default()))).collect()
     }
 
     /// Some driver can say now who computes.
@@ -53,21 +62,25 @@ impl Hardware {
         self.nvml.can_ask() || (kfd && !self.files.is_stuck())
     }
 
-    /// Who computes now, on those GPUs of which a driver can say.
+    /// Who computes now, on those GPUs of which a driver can say, and the faults that it tells of instead.
     pub(crate) fn ask(&self, gpus: &[Gpu]) -> Readings {
         let sources = self.sources(gpus);
         let mut samples = self.sample_sysfs(sources.sysfs, false);
-        let answers = self.nvml.ask(sources.nvml.iter().map(|(_, target)| *target).collect());
-        samples.extend(sources.nvml.into_iter().filter_map(|(id, target)| Some((id, answers.get(&target)?.clone()))));
-        let spoken = samples.into_iter().filter(|(_, sample)| sample.processes.is_some());
-        spoken.map(|(id, sample)| (id, self.finish(sample))).collect()
+        let (ids, targets): (Vec<GpuId>, Vec<Target>) = sources.nvml.into_iter().unzip();
+        samples.extend(ids.into_iter().zip(self.nvml.ask(&targets)));
+        let reading = |gpu: &Gpu| {
+            let sample = samples.remove(&gpu.id)?;
+            let has_spoken = sample.processes.is_some() || sample.reading.fault.is_some();
+            has_spoken.then(|| (gpu.id.clone(), sample.into_reading(gpu, &self.settings.ignore_holders)))
+        };
+        gpus.iter().filter_map(reading).collect()
     }
 
     /// Looks again, and tells of a process that was listed on one of `gpus` whether it has left since.
     /// Where nobody can say, it has not.
     pub(crate) fn departures(&self, gpus: &[Gpu]) -> impl Fn(&GpuId, u32) -> bool + use<'_> {
         let answers = self.ask(gpus);
-        move |id, pid| match answers.get(id) {
+        move |id, pid| match answers.get(id).filter(|reading| reading.fault.is_none()) {
             Some(reading) => reading.processes.iter().all(|process| process.pid != pid),
             None => self.holders.has_left(pid),
         }
@@ -85,46 +98,52 @@ impl Hardware {
         sources
     }
 
-    fn finish(&self, Sample { reading, processes }: Sample) -> Reading {
-        let mut processes = processes.unwrap_or_default();
-        processes.retain(|process| !holders::is_ignored(process.pid, &self.settings.ignore_holders));
-        Reading { processes, ..reading }
-    }
-
-    fn sample_sysfs(&self, sources: Vec<(GpuId, Sysfs)>, with_sensors: bool) -> BTreeMap<GpuId, Sample> {
+    fn sample_sysfs(&self, sources: Vec<(GpuId, Sysfs)>, with_sensors: bool) -> Samples {
         if sources.is_empty() {
             return BTreeMap::new();
         }
-        let known = lock(&self.memory_errors).clone();
-        let sampled = self.files.run(FILES_LIMIT, move |finder| sample(&finder.host, sources, with_sensors, &known));
+        let known = lock(&self.error_counts).clone();
+        let sampled = self.files.run(FILES_LIMIT, move |finder| sample(&finder.host, sources, with_sensors, known));
+        let Some((samples, counts)) = sampled else { return Samples::new() };
         // Only now, so that errors that a late answer told of are told of again.
-        let (samples, errors) = sampled.unwrap_or_default();
-        lock(&self.memory_errors).extend(errors);
+        if with_sensors {
+            *lock(&self.error_counts) = counts;
+        }
         samples
     }
 }
 
-/// The samples, and each device's count of memory errors.
+/// The samples, and each device's counts of errors.
 fn sample(
     host: &Host,
     sources: Vec<(GpuId, Sysfs)>,
     with_sensors: bool,
-    known_errors: &BTreeMap<PathBuf, u64>,
-) -> (BTreeMap<GpuId, Sample>, BTreeMap<PathBuf, u64>) {
+    mut error_counts: BTreeMap<PathBuf, ErrorCounts>,
+) -> (Samples, BTreeMap<PathBuf, ErrorCounts>) {
     let users = amd::processes(host, &sources.iter().filter_map(|(_, files)| files.kfd_id).collect());
-    let (mut samples, mut errors, mut packages) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+    let (mut samples, mut packages) = (BTreeMap::new(), BTreeMap::new());
     for (id, Sysfs { device, whole, kfd_id }) in sources {
         let read = || {
-            let count = sensors::memory_errors(&device);
-            errors.extend(count.map(|count| (device.clone(), count)));
-            let fault = count.and_then(|count| new_memory_errors(known_errors.get(&device).copied(), count));
+            let (known, counts) = (error_counts.entry(device.clone()).or_default(), sensors::error_counts(&device));
+            let fault = sensors::new_errors(known, &counts);
+            known.extend(counts);
             Reading { fault, ..sensors::read(&device, whole) }
         };
         let reading = with_sensors.then(|| packages.entry(device.clone()).or_insert_with(read).clone());
         let processes = users.as_ref().zip(kfd_id).map(|(users, id)| users.get(&id).cloned().unwrap_or_default());
         samples.insert(id, Sample { reading: reading.unwrap_or_default(), processes });
     }
-    (samples, errors)
+    (samples, error_counts)
+}
+
+/// The shared node without which no program computes on this vendor's GPUs.
+fn compute_node(gpu: &Gpu, running: &Majors) -> Option<DeviceNumber> {
+    let driver = match gpu.vendor {
+        Vendor::Nvidia => NVIDIA_UVM,
+        Vendor::Amd => "kfd",
+        _ => return None,
+    };
+    running.of(driver).map(|major| DeviceNumber::new(major, 0))
 }
 
 /// The nodes that someone can have open only to use this GPU.

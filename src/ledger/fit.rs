@@ -1,10 +1,7 @@
-//! Which GPUs suit a request, and which of them it gets.
-
-use std::cmp::Reverse;
+//! Which GPUs suit a request.
 
 use super::Ledger;
-use crate::model::{Card, Code, Grant, Record, Refusal, Request};
-use crate::placement;
+use crate::model::{Card, Code, Exclusion, Gpu, Record, Refusal, Request};
 
 /// Ever smaller sets of the node's GPUs.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -30,8 +27,10 @@ impl Ledger {
         if self.fits(record, Among::Offered) {
             return Ok(());
         }
-        let unsuited =
-            self.named(record).find_map(|(index, card)| Some(format!("GPU {index} {}", objection(card, request)?)));
+        // An excluded card is the least likely to be the one that the caller had in mind.
+        let objections = self.named(record).filter_map(|(index, card)| Some((index, card, objection(card, request)?)));
+        let unsuited = objections.min_by_key(|(_, card, _)| card.excluded.is_some());
+        let unsuited = unsuited.map(|(index, _, objection)| format!("GPU {index} {objection}"));
         let most = self.largest_group(record, Among::Offered);
         let summary = format!(
             "the request is for {} GPUs, and the node offers {most} of one vendor that suit it",
@@ -59,53 +58,21 @@ impl Ledger {
         }
     }
 
-    /// The GPUs that a request would get now: of one model if it can be, and always of one vendor.
-    pub(super) fn place(&self, record: &Record) -> Option<Vec<Grant>> {
-        let (cards, count) = (&self.stock.cards, record.request.count());
-        let free = self.candidates(record, Among::Free);
-        let best = |groups: Vec<Vec<usize>>| {
-            let sets = groups.into_iter().filter(|group| group.len() >= count).map(|group| self.choose(group, count));
-            sets.min_by_key(|set| {
-                let shared = set.iter().filter(|index| self.is_held(&cards[**index])).count();
-                (
-                    Reverse(shared),
-                    Reverse(self.scores(set).iter().flatten().map(|score| u64::from(*score)).sum::<u64>()),
-                )
-            })
-        };
-        let set = best(grouped(&free, |index| (cards[index].gpu.vendor, &cards[index].gpu.model)))
-            .or_else(|| best(grouped(&free, |index| cards[index].gpu.vendor)))?;
-        Some(set.into_iter().map(|index| self.grant(index, record.request.share_mib)).collect())
-    }
-
-    pub(super) fn grant(&self, index: usize, share_mib: Option<u64>) -> Grant {
-        let gpu = &self.stock.cards[index].gpu;
-        let fraction = share_mib.zip(gpu.memory_mib).map_or(1.0, |(share, all)| share as f64 / all as f64);
-        Grant { id: gpu.id.clone(), index: index as u32, vendor: gpu.vendor, devices: gpu.devices.clone(), fraction }
-    }
-
-    /// Takes GPUs that are shared already before it breaks into whole ones.
-    fn choose(&self, group: Vec<usize>, count: usize) -> Vec<usize> {
-        let (mut set, whole): (Vec<usize>, Vec<usize>) =
-            group.into_iter().partition(|index| self.is_held(&self.stock.cards[*index]));
-        let (pool, needed) =
-            if set.len() >= count { (std::mem::take(&mut set), count) } else { (whole, count - set.len()) };
-        set.extend(placement::choose(&self.scores(&pool), needed).into_iter().map(|position| pool[position]));
-        set.sort_unstable();
-        set
-    }
-
-    fn scores(&self, indexes: &[usize]) -> Vec<Vec<u32>> {
-        let ids = || indexes.iter().map(|index| &self.stock.cards[*index].gpu.id);
-        ids().map(|a| ids().map(|b| self.links.score(a, b)).collect()).collect()
+    /// The largest `gpu_count` that could ever be granted.
+    pub(crate) fn largest_request(&self) -> usize {
+        let offered = self.offered();
+        let whole: Vec<usize> = (0..offered.len()).filter(|n| !offered[*n].gpu.is_mig_slice()).collect();
+        let groups = grouped(&whole, |n| offered[n].gpu.vendor);
+        groups.iter().map(Vec::len).max().unwrap_or(offered.len().min(1))
     }
 
     fn largest_group(&self, record: &Record, among: Among) -> usize {
         let groups = grouped(&self.candidates(record, among), |index| self.stock.cards[index].gpu.vendor);
-        groups.iter().map(Vec::len).max().unwrap_or(0)
+        // Missing cards may come back, and then the limit holds for them too.
+        groups.iter().map(Vec::len).max().unwrap_or(0).min(self.offer.limit.unwrap_or(usize::MAX))
     }
 
-    fn candidates(&self, record: &Record, among: Among) -> Vec<usize> {
+    pub(super) fn candidates(&self, record: &Record, among: Among) -> Vec<usize> {
         self.named(record)
             .filter(|(_, card)| objection(card, &record.request).is_none())
             .filter(|(_, card)| among < Among::InService || self.withheld(card).is_empty())
@@ -133,23 +100,37 @@ impl Ledger {
 
 /// Why a card can never serve a request.
 fn objection(card: &Card, request: &Request) -> Option<String> {
-    if let Some(setting) = card.excluded {
-        return Some(format!("is excluded by {setting}"));
+    match card.excluded {
+        Some(Exclusion::Setting(setting)) => return Some(format!("is excluded by {setting}")),
+        Some(exclusion) => return Some(format!("is excluded: {exclusion}")),
+        None => {}
     }
     if let Some(part) = &request.model
         && !card.gpu.model.as_ref().is_some_and(|model| model.to_lowercase().contains(&part.to_lowercase()))
     {
         return Some(format!("is not of the model {part:?}"));
     }
-    match (request.min_gpu_memory_mib.max(request.share_mib).filter(|mib| *mib > 0), card.gpu.memory_mib) {
-        (Some(_), None) => Some("has memory of unknown size".into()),
-        (Some(needed), Some(all)) if needed > all => Some(format!("has {all} MiB, not {needed}")),
-        _ => None,
+    if card.gpu.is_mig_slice() && request.gpu_count > Some(1) && !names_slices(request, &card.gpu) {
+        let advice = "to get several slices, name them by id, or by a model such as \"1g.10gb\"";
+        return Some(format!("is a MIG slice, and a CUDA program uses only one; {advice}"));
     }
+    let least = request.min_gpu_memory_mib.filter(|mib| *mib > 0);
+    let Some(all) = card.gpu.memory_mib else {
+        return least.or(request.share_mib).map(|_| "has memory of unknown size".into());
+    };
+    let unmet = least.filter(|mib| !card.gpu.meets_size(*mib)).or(request.share_mib.filter(|mib| *mib > all));
+    unmet.map(|needed| format!("has {all} MiB, not {needed}"))
+}
+
+/// A slice's model starts with its card's, as in "NVIDIA H100 MIG 1g.10gb". "H100" asks for the card.
+fn names_slices(request: &Request, slice: &Gpu) -> bool {
+    let model = slice.model.as_deref().unwrap_or_default().to_lowercase();
+    let card_model = model.split("mig").next().unwrap_or_default();
+    request.model.as_ref().is_some_and(|part| !card_model.contains(&part.to_lowercase()))
 }
 
 /// Groups that keep the order of their members, in the order of their first members.
-fn grouped<K: PartialEq>(indexes: &[usize], key: impl Fn(usize) -> K) -> Vec<Vec<usize>> {
+pub(super) fn grouped<K: PartialEq>(indexes: &[usize], key: impl Fn(usize) -> K) -> Vec<Vec<usize>> {
     let mut groups: Vec<Vec<usize>> = Vec::new();
     for &index in indexes {
         match groups.iter_mut().find(|group| key(group[0]) == key(index)) {

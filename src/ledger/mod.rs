@@ -7,8 +7,11 @@
 mod admit;
 mod book;
 mod fit;
+mod health;
 mod lifecycle;
+mod offer;
 mod permit;
+mod place;
 mod recover;
 mod stock;
 #[cfg(test)]
@@ -23,6 +26,8 @@ use std::time::Duration;
 
 use crate::model::{AllocationId, GpuId, GpuUser, Links, Now, Record, Stock};
 use book::Book;
+use health::Drawback;
+pub(crate) use offer::Offer;
 pub(crate) use permit::Caller;
 pub(crate) use recover::{Stranger, Verdict};
 
@@ -34,14 +39,6 @@ pub(crate) struct Terms {
     pub memory_mib: u64,
     /// Between SIGTERM and SIGKILL, when the agent ends a job of its own accord.
     pub grace: Duration,
-}
-
-/// Which GPUs the settings offer.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Offer {
-    pub enabled: bool,
-    pub exclude: Vec<String>,
-    pub limit: Option<usize>,
 }
 
 /// The limits of `[users]`.
@@ -60,6 +57,8 @@ pub(crate) struct Ledger {
     stock: Arc<Stock>,
     links: Arc<Links>,
     users: Arc<BTreeMap<GpuId, Vec<GpuUser>>>,
+    /// The GPUs that are granted last.
+    drawbacks: Arc<BTreeMap<GpuId, Drawback>>,
     /// For how many readings in a row each allocation has been over its share.
     over_share: Arc<BTreeMap<AllocationId, u32>>,
     /// The last moment that [`Self::follow_clock`] was told of.
@@ -76,6 +75,7 @@ impl Ledger {
             quota,
             links: Arc::default(),
             users: Arc::default(),
+            drawbacks: Arc::default(),
             over_share: Arc::default(),
             clock: None,
             book: Book::default(),

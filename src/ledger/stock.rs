@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Ledger, Offer};
 use crate::model::{
-    AllocationId, Card, Code, Cordon, Gpu, GpuId, Links, Refusal, Stock, Warning, Withheld, WithheldReason,
+    AllocationId, Card, Code, Cordon, Fault, Gpu, GpuId, Links, Refusal, Stock, Withheld, WithheldReason, cards_named,
 };
 
 impl Ledger {
@@ -16,7 +16,7 @@ impl Ledger {
             stock.boot_id = self.terms.boot_id.clone();
         }
         // The store may open late, after an operator has cordoned something.
-        for card in self.stock.cards.iter().filter(|card| card.cordon.is_some() || card.fault.is_some()) {
+        for card in self.stock.cards.iter().filter(|card| card.cordon.is_some() || card.is_unhealthy()) {
             stock.cards.retain(|stored| stored.gpu.id != card.gpu.id);
             stock.cards.push(card.clone());
         }
@@ -36,8 +36,12 @@ impl Ledger {
             // A slice that was there all along takes nothing over from a sibling that has gone.
             for old in same.into_iter().chain(former().filter(|_| same.is_none())) {
                 card.cordon = card.cordon.or_else(|| old.cordon.clone());
-                card.fault = card.fault.or_else(|| old.fault.clone());
+                card.set_recorded_fault(Fault::worst(card.recorded_fault().into_iter().chain(old.recorded_fault())));
+                card.condition = card.condition.or_else(|| old.condition.clone());
             }
+            // A driver forgets a UUID while nobody has the card open.
+            let in_same_slot = same.filter(|old| gpu.pci_address.is_some() && old.gpu.pci_address == gpu.pci_address);
+            card.gpu.uuid = card.gpu.uuid.or_else(|| in_same_slot?.gpu.uuid.clone());
             cards.push(card);
         }
         for old in known {
@@ -56,17 +60,7 @@ impl Ledger {
 
     /// Installs `cards`, and derives all that depends on their order and their nodes.
     fn restock(&mut self, mut cards: Vec<Card>) {
-        let mut offered = 0;
-        for (index, card) in cards.iter_mut().enumerate() {
-            card.excluded = if !self.offer.enabled {
-                Some("gpus.enabled")
-            } else if self.offer.exclude.iter().any(|name| excludes(name, index, card)) {
-                Some("gpus.exclude")
-            } else {
-                offered += 1;
-                self.offer.limit.is_some_and(|limit| offered > limit).then_some("gpus.limit")
-            };
-        }
+        self.offer.apply(&mut cards);
         Arc::make_mut(&mut self.stock).cards = cards;
         self.follow_cards();
     }
@@ -82,10 +76,15 @@ impl Ledger {
             self.book.update(&id, |record| {
                 for grant in &mut record.gpus {
                     if let Some(index) = cards.iter().position(|card| card.gpu.id == grant.id) {
-                        (grant.index, grant.devices) = (index as u32, cards[index].gpu.devices.clone());
+                        let gpu = &cards[index].gpu;
+                        (grant.index, grant.devices, grant.uuid) =
+                            (index as u32, gpu.devices.clone(), gpu.uuid.clone());
                         continue;
                     }
                     for card in &mut cards {
+                        if card.gpu.devices == grant.devices && !card.gpu.provisional {
+                            grant.uuid = card.gpu.uuid.clone().or_else(|| Some(card.gpu.id.clone()));
+                        }
                         let overlaps = card.gpu.devices.iter().any(|device| grant.devices.contains(device));
                         if overlaps && !card.aliases.contains(&grant.id) {
                             card.aliases.push(grant.id.clone());
@@ -111,14 +110,15 @@ impl Ledger {
 
     pub(crate) fn withheld(&self, card: &Card) -> Vec<Withheld> {
         let cordon = card.cordon.as_ref().or(self.stock.cordon.as_ref());
+        let because = |reason: WithheldReason, detail: String| Withheld::new(reason, Some(detail));
         let reasons = [
-            (WithheldReason::Excluded, card.excluded.map(|setting| Some(setting.to_owned()))),
-            (WithheldReason::Cordoned, cordon.map(|cordon| cordon.reason.clone())),
-            (WithheldReason::Unhealthy, card.fault.clone().map(Some)),
-            (WithheldReason::Busy, self.stray(card).map(|stray| Some(format!("process {} is using it", stray.pid)))),
-            (WithheldReason::Missing, card.missing.then(|| Some("the driver no longer lists it".to_owned()))),
+            card.excluded.map(|exclusion| because(WithheldReason::Excluded, exclusion.to_string())),
+            cordon.map(|cordon| Withheld::new(WithheldReason::Cordoned, cordon.reason.clone())),
+            self.unhealthy(card),
+            self.stray(card).map(|stray| because(WithheldReason::Busy, format!("process {} is using it", stray.pid))),
+            card.missing.then(|| because(WithheldReason::Missing, "the driver no longer lists it".to_owned())),
         ];
-        reasons.into_iter().filter_map(|(reason, detail)| Some(Withheld { reason, detail: detail? })).collect()
+        reasons.into_iter().flatten().collect()
     }
 
     /// Cordoned and empty: the driver may go.
@@ -128,12 +128,10 @@ impl Ledger {
 
     /// The index of the one GPU that `name` fits.
     pub(crate) fn resolve(&self, name: &str) -> Result<usize, Refusal> {
-        let mut fitting =
-            self.stock.cards.iter().enumerate().filter(|(index, card)| card.answers_to(*index, name.trim()));
-        match (fitting.next(), fitting.next()) {
-            (Some((index, _)), None) => Ok(index),
-            (None, _) => Err(Code::NotFound.because(format!("the node has no GPU {name:?}"))),
-            _ => Err(Code::InvalidRequest.because(format!("{name:?} fits several GPUs: give an id or an index"))),
+        match cards_named(&self.stock.cards, name)[..] {
+            [index] => Ok(index),
+            [] => Err(Code::NotFound.because(format!("the node has no GPU {name:?}"))),
+            _ => Err(Code::InvalidRequest.because(format!("{name:?} fits several GPUs: give a whole id, or an index"))),
         }
     }
 
@@ -157,11 +155,14 @@ impl Ledger {
         Arc::make_mut(&mut self.stock).cards[index].cordon = Some(cordon);
     }
 
-    /// Clears a cordon and a fault, and forgets a card that is missing.
+    /// Clears a cordon and a fault that the driver no longer reports, and forgets a card that is missing.
     pub(crate) fn uncordon(&mut self, index: usize) {
         let mut cards = self.stock.cards.clone();
-        (cards[index].cordon, cards[index].fault) = (None, None);
-        if cards[index].missing {
+        let card = &mut cards[index];
+        card.cordon = None;
+        card.set_recorded_fault(None);
+        card.condition.take_if(|condition| !condition.is_confirmed);
+        if card.missing {
             cards.remove(index);
         }
         self.restock(cards);
@@ -171,23 +172,6 @@ impl Ledger {
     pub(crate) fn cordon_node(&mut self, cordon: Option<Cordon>) {
         Arc::make_mut(&mut self.stock).cordon = cordon;
     }
-
-    /// An entry of `gpus.exclude` that fits nothing is most likely a typing error.
-    pub(crate) fn warnings(&self) -> impl Iterator<Item = Warning> {
-        let cards = &self.stock.cards;
-        let idle = self
-            .offer
-            .exclude
-            .iter()
-            .filter(|name| !cards.iter().enumerate().any(|(index, card)| excludes(name, index, card)));
-        idle.map(|name| Warning::new("exclude_unmatched", format!("{name:?} in gpus.exclude fits no GPU")))
-    }
-}
-
-/// Naming a package excludes all of its slices.
-fn excludes(name: &str, index: usize, card: &Card) -> bool {
-    card.answers_to(index, name.trim())
-        || card.gpu.parent.as_ref().is_some_and(|id| id.as_str().eq_ignore_ascii_case(name.trim()))
 }
 
 /// Whether `new` is the hardware that was `old`: renamed, replaced in its slot, or divided anew.

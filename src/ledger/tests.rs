@@ -27,7 +27,7 @@ fn id(n: usize) -> AllocationId {
 
 fn empty(quota: Quota) -> Ledger {
     let terms = Terms { boot_id: "boot".into(), cpus: 8.0, memory_mib: 1024, grace: Duration::from_secs(1) };
-    Ledger::new(terms, Offer { enabled: true, exclude: Vec::new(), limit: None }, quota)
+    Ledger::new(terms, Offer { enabled: true, exclude: Vec::new(), include: Vec::new(), limit: None }, quota)
 }
 
 fn discover(ledger: &mut Ledger, gpus: &[Gpu]) {

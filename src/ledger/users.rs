@@ -1,4 +1,4 @@
-//! What readings mean: faults, strays, and shares that are overrun.
+//! The processes on the GPUs: strays, and shares that are overrun.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,13 +14,18 @@ impl Ledger {
         self.users.get(&card.gpu.id).map_or(&[], Vec::as_slice)
     }
 
-    /// A process on the card that is in none of the card's allocations.
+    /// A process that computes on the card, and is in none of the card's allocations.
     pub(super) fn stray(&self, card: &Card) -> Option<&GpuUser> {
-        self.users(card).iter().find(|user| !self.holders(card).any(|(id, _)| user.allocation.as_ref() == Some(id)))
+        let holds = |user: &GpuUser| self.holders(card).any(|(id, _)| user.allocation.as_ref() == Some(id));
+        self.users(card).iter().find(|user| !user.only_draws && !holds(user))
     }
 
     /// Replaces what is known of these GPUs' processes.
-    pub(crate) fn observe_users(&mut self, seen: BTreeMap<GpuId, Vec<GpuUser>>) {
+    pub(crate) fn observe_users(&mut self, mut seen: BTreeMap<GpuId, Vec<GpuUser>>) {
+        // Those are there for logins to use.
+        for card in self.desktop_adapters() {
+            seen.entry(card.gpu.id.clone()).and_modify(|users| users.retain(|user| user.allocation.is_some()));
+        }
         Arc::make_mut(&mut self.users).extend(seen);
         self.drop_users_of_released();
     }
@@ -35,15 +40,6 @@ impl Ledger {
             users.retain(live);
             !users.is_empty()
         });
-    }
-
-    /// Withholds a GPU until it is uncordoned. True if it was healthy: only its first fault is kept.
-    pub(crate) fn observe_fault(&mut self, id: &GpuId, fault: &str) -> bool {
-        let healthy = self.stock.cards.iter().position(|card| card.gpu.id == *id && card.fault.is_none());
-        if let Some(index) = healthy {
-            Arc::make_mut(&mut self.stock).cards[index].fault = Some(fault.to_owned());
-        }
-        healthy.is_some()
     }
 
     /// Ends the allocations that stay over their share. Call it once for each round of readings.

@@ -9,6 +9,21 @@ use super::{Cgroup, Grant, Origin, Record, Vendor};
 
 const USUAL_HIERARCHIES: [&str; 2] = ["/sys/fs/cgroup/gpufence", "/sys/fs/cgroup/devices/gpufence"];
 
+/// The variables by which one runtime or another hides GPUs. A job inherits none: their numbers mean
+/// other GPUs, or none, behind its fence.
+pub(crate) const GPU_MASKS: [&str; 10] = [
+    "CUDA_VISIBLE_DEVICES",
+    "NVIDIA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "AMD_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+    "ONEAPI_DEVICE_SELECTOR",
+    "SYCL_DEVICE_FILTER",
+    "SYCL_DEVICE_ALLOWLIST",
+];
+
 impl Cgroup {
     /// The CDI kind of a hierarchy's allocations. Two agents on a host may use the same ids, but never
     /// the same hierarchy.
@@ -32,36 +47,41 @@ impl Record {
 
     /// What tells a program inside which GPUs it has. Behind a fence, runtimes count from 0 again.
     pub(crate) fn env(&self) -> BTreeMap<String, String> {
-        let list = |vendors: &[Vendor], name: fn(usize, &Grant) -> String| {
+        let list = |vendors: &[Vendor], name: &dyn Fn(usize, &Grant) -> String| {
             let theirs = self.gpus.iter().filter(|grant| vendors.contains(&grant.vendor));
-            theirs.enumerate().map(|(ordinal, grant)| name(ordinal, grant)).collect::<Vec<_>>().join(",")
+            let names: Vec<String> = theirs.enumerate().map(|(ordinal, grant)| name(ordinal, grant)).collect();
+            (!names.is_empty()).then(|| names.join(","))
         };
         let ordinal = |ordinal: usize, _: &Grant| ordinal.to_string();
-        let cuda = |ordinal: usize, grant: &Grant| {
-            if grant.id.as_str().starts_with("MIG-") { grant.id.to_string() } else { ordinal.to_string() }
+        // Frameworks such as vLLM take only numbers. Among several devices, only its UUID names a slice.
+        let cuda_name = |ordinal: usize, grant: &Grant| {
+            let needs_uuid = self.gpus.len() > 1 && grant.id.as_str().starts_with("MIG-");
+            if needs_uuid { grant.id.to_string() } else { ordinal.to_string() }
         };
         // NVIDIA's container runtime takes a UUID or an index, and nothing else.
-        let runtime = |_: usize, grant: &Grant| match grant.id.as_str().get(..4) {
-            Some("GPU-" | "MIG-") => grant.id.to_string(),
+        let runtime_name = |_: usize, grant: &Grant| match grant.uuid.as_ref().unwrap_or(&grant.id).as_str() {
+            uuid if uuid.starts_with("GPU-") || uuid.starts_with("MIG-") => uuid.to_owned(),
             _ => grant.index.to_string(),
         };
-        let lists = [
-            ("CUDA_VISIBLE_DEVICES", list(&[Vendor::Nvidia, Vendor::Other], cuda)),
-            ("ROCR_VISIBLE_DEVICES", list(&[Vendor::Amd], ordinal)),
-            ("ZE_AFFINITY_MASK", list(&[Vendor::Intel], ordinal)),
+        let cuda = list(&[Vendor::Nvidia, Vendor::Other], &cuda_name);
+        let (amd, intel) = (list(&[Vendor::Amd], &ordinal), list(&[Vendor::Intel], &ordinal));
+        // Only without any GPU: HIP reads CUDA's variable too, so an empty one would hide an AMD grant.
+        let empty = self.gpus.is_empty().then(String::new);
+        let variables = [
+            ("GPUFENCE_ALLOCATION", Some(self.id.to_string())),
+            ("GPUFENCE_CDI_DEVICE", self.cdi_device()),
+            // By default CUDA numbers the fastest GPU first, unlike the agent and nvidia-smi.
+            ("CUDA_DEVICE_ORDER", cuda.as_ref().map(|_| "PCI_BUS_ID".to_owned())),
+            ("CUDA_VISIBLE_DEVICES", cuda.or(empty.clone())),
+            ("NVIDIA_VISIBLE_DEVICES", list(&[Vendor::Nvidia], &runtime_name).or(Some("void".to_owned()))),
+            ("ROCR_VISIBLE_DEVICES", amd.clone().or(empty.clone())),
+            // Ray refuses to start with ROCR's variable alone.
+            ("HIP_VISIBLE_DEVICES", amd.or(empty)),
+            // By default Level Zero numbers tiles, and the mask would hide half of a card that has two.
+            ("ZE_FLAT_DEVICE_HIERARCHY", intel.as_ref().map(|_| "COMPOSITE".to_owned())),
+            // Never empty, which would mean every GPU.
+            ("ZE_AFFINITY_MASK", intel),
         ];
-        // HIP reads CUDA's variable too, so an empty one would hide an AMD grant. To Level Zero, an
-        // empty mask means every GPU.
-        let wanted =
-            |(name, list): &(&str, String)| !list.is_empty() || (self.gpus.is_empty() && *name != "ZE_AFFINITY_MASK");
-        let nvidia =
-            Some(list(&[Vendor::Nvidia], runtime)).filter(|list| !list.is_empty()).unwrap_or_else(|| "void".into());
-        let always = [("NVIDIA_VISIBLE_DEVICES", nvidia), ("GPUFENCE_ALLOCATION", self.id.to_string())];
-        let cdi = self.cdi_device().map(|device| ("GPUFENCE_CDI_DEVICE", device));
-        // By default Level Zero numbers tiles, and the mask would hide half of a card that has two.
-        let has_intel = self.gpus.iter().any(|grant| grant.vendor == Vendor::Intel);
-        let by_card = has_intel.then(|| ("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE".into()));
-        let all = lists.into_iter().filter(wanted).chain(always).chain(cdi).chain(by_card);
-        all.map(|(name, value)| (name.to_owned(), value)).collect()
+        variables.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
     }
 }

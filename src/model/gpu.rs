@@ -1,11 +1,12 @@
 //! What hardware a host has.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Not;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{DeviceClasses, DeviceNumber, GpuId, PciAddress};
+use super::{DeviceClasses, DeviceNumber, GpuId, PciAddress, Remedy};
 
 /// Who made a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -23,13 +24,33 @@ pub enum Vendor {
     Other,
 }
 
+/// Whether a GPU is one that people would run jobs on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum GpuKind {
+    #[default]
+    Dedicated,
+    /// Part of a desktop's or a laptop's processor.
+    Integrated,
+    /// A virtual machine's display adapter.
+    Virtual,
+}
+
 /// One thing that can be granted: a whole GPU, a MIG slice or an AMD partition. Stored.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Gpu {
     pub id: GpuId,
     /// The driver has not told the UUID yet, so `id` stands in for it.
     pub provisional: bool,
+    /// That of a declared NVIDIA GPU, whose `id` is made from its nodes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uuid: Option<GpuId>,
     pub vendor: Vendor,
+    #[serde(default)]
+    pub kind: GpuKind,
+    /// A whole card in MIG mode, on which nothing can run.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub lacks_slices: bool,
     pub model: Option<String>,
     /// The package of a slice or partition.
     pub parent: Option<GpuId>,
@@ -46,7 +67,10 @@ impl Gpu {
         Self {
             id,
             provisional: false,
+            uuid: None,
             vendor,
+            kind: GpuKind::Dedicated,
+            lacks_slices: false,
             model: None,
             parent: None,
             pci_address: None,
@@ -54,6 +78,10 @@ impl Gpu {
             memory_mib: None,
             devices,
         }
+    }
+
+    pub(crate) fn is_mig_slice(&self) -> bool {
+        self.vendor == Vendor::Nvidia && self.parent.is_some()
     }
 }
 
@@ -109,6 +137,18 @@ pub struct Withheld {
     pub reason: WithheldReason,
     /// The cordon's reason, the fault, the setting or the process.
     pub detail: Option<String>,
+    /// Of an unhealthy GPU: what it takes to put it right.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<Remedy>,
+    /// Of an unhealthy GPU: what an administrator should do, in words.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fix: Option<String>,
+}
+
+impl Withheld {
+    pub(crate) fn new(reason: WithheldReason, detail: Option<String>) -> Self {
+        Self { reason, detail, remedy: None, fix: None }
+    }
 }
 
 /// The kinds of reason why a GPU is not on offer.
@@ -116,13 +156,13 @@ pub struct Withheld {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum WithheldReason {
-    /// The settings keep it off the offer.
+    /// The settings keep it off the offer, or it is not a GPU to run jobs on.
     Excluded,
     /// An admin has withheld it, or the whole node.
     Cordoned,
-    /// It has had a fault, which stays until it is uncordoned.
+    /// It has had a fault, or the driver reports it unfit.
     Unhealthy,
-    /// A process outside its allocations is using it.
+    /// A process outside its allocations computes on it.
     Busy,
     /// It has gone from the host. It keeps its index until it is uncordoned.
     Missing,

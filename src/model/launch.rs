@@ -17,7 +17,7 @@ pub struct Launch {
     pub command: Vec<String>,
     /// A user's name or uid.
     pub user: String,
-    /// The allocation's own variables win over these.
+    /// The allocation's own variables win over these, and any that would hide its GPUs are left out.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
     /// An absolute path. The default is a fresh private folder, removed with the record.

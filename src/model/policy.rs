@@ -13,6 +13,8 @@ pub(crate) struct DeviceClasses {
     pub gpu_nodes: BTreeSet<DeviceNumber>,
     /// Open to every job: the shared devices, and the nodes of display-only adapters.
     pub exempt: BTreeSet<DeviceNumber>,
+    /// The GPU nodes that a guard leaves open: those of integrated and virtual adapters that no job gets.
+    pub desktop_nodes: BTreeSet<DeviceNumber>,
     /// The majors that have a driver, less `gpu_majors`. A v1 fence has to name each of them.
     pub other_majors: BTreeSet<u32>,
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::GpuId;
+use super::{Fault, GpuId, Health};
 
 pub(crate) type Readings = BTreeMap<GpuId, Reading>;
 
@@ -14,10 +14,17 @@ pub(crate) struct Reading {
     pub temperature_celsius: Option<u32>,
     pub slowdown_celsius: Option<u32>,
     pub shutdown_celsius: Option<u32>,
-    /// Those that use it, less the programs in `gpus.ignore_holders` and the agent.
+    /// Those that use it, less monitors, the programs in `gpus.ignore_holders` and the agent.
     pub processes: Vec<GpuProcess>,
-    /// A fault of the GPU itself. It need be reported only once: the ledger keeps it.
-    pub fault: Option<String>,
+    /// The part of `memory_used_mib` that belongs to no process, not even an ignored one.
+    pub unowned_memory_mib: Option<u64>,
+    /// A desktop draws on it. The agent adds those that are in `processes` and in no allocation.
+    pub drives_display: bool,
+    /// Something that has happened to the GPU. It need be reported only once: the ledger keeps it.
+    pub fault: Option<Fault>,
+    pub health: Health,
+    /// How often its card has raised each XID since the agent started.
+    pub xids: BTreeMap<u64, u64>,
     /// Since when every reading has found it doing nothing. The agent fills it in.
     pub idle_since: Option<jiff::Timestamp>,
 }
@@ -26,4 +33,13 @@ pub(crate) struct Reading {
 pub(crate) struct GpuProcess {
     pub pid: u32,
     pub memory_mib: Option<u64>,
+    /// It computes nothing there.
+    pub only_draws: bool,
+}
+
+impl GpuProcess {
+    /// It draws, and with more than the few MiB that a desktop takes on each card that it merely knows of.
+    pub(crate) fn shows_something(&self) -> bool {
+        self.only_draws && self.memory_mib.is_none_or(|mib| mib > 8)
+    }
 }

@@ -92,6 +92,9 @@ pub enum ReleaseReason {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Grant {
     pub id: GpuId,
+    /// The card's, where `id` is not it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uuid: Option<GpuId>,
     pub index: u32,
     pub vendor: Vendor,
     pub devices: Vec<DeviceNumber>,

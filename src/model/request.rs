@@ -23,12 +23,12 @@ const MAX_SECONDS: u64 = 315_360_000;
 pub struct Request {
     /// How many GPUs; 0 is allowed.
     pub gpu_count: Option<u32>,
-    /// Exactly these GPUs, each by id, index, PCI address, `major:minor` or `/dev` path.
+    /// Exactly these GPUs, each by id, the start of an id, index, PCI address, `major:minor` or `/dev` path.
     #[schema(max_items = 256)]
     pub gpu_ids: Option<Vec<String>>,
     /// Part of the model name, in any letter case.
     pub model: Option<String>,
-    /// Only GPUs with at least this much memory.
+    /// Only GPUs with at least this much memory, or sold as having it. The smallest of them go first.
     pub min_gpu_memory_mib: Option<u64>,
     /// Take only this much of each GPU's memory, beside other shares.
     #[schema(minimum = 1)]

@@ -1,8 +1,13 @@
 //! The GPUs that a node knows of, and what withholds them. Stored, and kept across boots.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
-use super::{AllocationId, DeviceNumber, Gpu, GpuId, PciAddress};
+use super::{AllocationId, DeviceNumber, Fault, Gpu, GpuId, GpuKind, PciAddress, Remedy};
+
+/// The fewest hex digits with which the start of an id names a GPU.
+const PREFIX_DIGITS: usize = 8;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Stock {
@@ -23,27 +28,106 @@ pub(crate) struct Card {
     pub gpu: Gpu,
     pub missing: bool,
     pub cordon: Option<Cordon>,
+    /// What has happened to it. It stays until the card is uncordoned.
     pub fault: Option<String>,
-    /// The setting that keeps it off the offer.
+    /// That of `fault`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<Remedy>,
+    /// What the driver last said is wrong with it. It stays until the driver says otherwise.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub condition: Option<Condition>,
     #[serde(skip)]
-    pub excluded: Option<&'static str>,
+    pub excluded: Option<Exclusion>,
     /// Former ids under which allocations hold its nodes.
     #[serde(skip)]
     pub aliases: Vec<GpuId>,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Condition {
+    pub fault: Fault,
+    /// The latest reading confirms it, so no uncordon clears it.
+    #[serde(skip)]
+    pub is_confirmed: bool,
+}
+
+/// What keeps a card off the offer, however well it is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Exclusion {
+    Setting(&'static str),
+    /// It is an integrated or virtual adapter beside a dedicated GPU.
+    NotDedicated(GpuKind),
+    NoMigSlice,
+}
+
+impl fmt::Display for Exclusion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Setting(setting) => f.write_str(setting),
+            Self::NotDedicated(kind) => {
+                let what = if *kind == GpuKind::Virtual { "a virtual display adapter" } else { "an integrated GPU" };
+                write!(f, "it is {what}, and the host has a dedicated GPU; name it in gpus.include to offer it")
+            }
+            Self::NoMigSlice => f.write_str("it is in MIG mode with no slice; create slices, or turn MIG mode off"),
+        }
+    }
+}
+
 impl Card {
     pub(crate) fn new(gpu: Gpu) -> Self {
-        Self { gpu, missing: false, cordon: None, fault: None, excluded: None, aliases: Vec::new() }
+        let (cordon, fault, remedy, condition, excluded) = Default::default();
+        Self { gpu, missing: false, cordon, fault, remedy, condition, excluded, aliases: Vec::new() }
     }
 
-    /// Whether `name` is its id, index, PCI address or one of its nodes.
-    pub(crate) fn answers_to(&self, index: usize, name: &str) -> bool {
-        name.eq_ignore_ascii_case(self.gpu.id.as_str())
+    /// The fault that stays until an uncordon. The first release stored no remedy.
+    pub(crate) fn recorded_fault(&self) -> Option<Fault> {
+        self.fault.clone().map(|detail| Fault { detail, remedy: self.remedy.unwrap_or(Remedy::Reset) })
+    }
+
+    pub(crate) fn set_recorded_fault(&mut self, fault: Option<Fault>) {
+        (self.fault, self.remedy) = fault.map(|fault| (fault.detail, fault.remedy)).unzip();
+    }
+
+    pub(crate) fn is_unhealthy(&self) -> bool {
+        self.fault.is_some() || self.condition.is_some()
+    }
+
+    /// Whether `name` is its id, UUID, index, PCI address or one of its nodes.
+    fn answers_to(&self, index: usize, name: &str) -> bool {
+        self.ids().any(|id| name.eq_ignore_ascii_case(id.as_str()))
             || name.parse() == Ok(index)
             || name.parse::<PciAddress>().is_ok_and(|address| self.gpu.pci_address == Some(address))
             || name.parse::<DeviceNumber>().is_ok_and(|device| self.gpu.devices.contains(&device))
     }
+
+    fn ids(&self) -> impl Iterator<Item = &GpuId> {
+        std::iter::once(&self.gpu.id).chain(&self.gpu.uuid)
+    }
+}
+
+/// The indexes of the cards that `name` fits: in full, or else as the start of an id.
+pub(crate) fn cards_named(cards: &[Card], name: &str) -> Vec<usize> {
+    let name = name.trim();
+    let exact: Vec<usize> = (0..cards.len()).filter(|index| cards[*index].answers_to(*index, name)).collect();
+    if !exact.is_empty() {
+        return exact;
+    }
+    (0..cards.len()).filter(|index| cards[*index].ids().any(|id| starts_id(name, id))).collect()
+}
+
+/// The same, where naming a package means all of its slices.
+pub(crate) fn cards_or_slices_named(cards: &[Card], name: &str) -> Vec<usize> {
+    let is_parent = |id: &GpuId| id.as_str().eq_ignore_ascii_case(name.trim()) || starts_id(name.trim(), id);
+    let slices = (0..cards.len()).filter(|index| cards[*index].gpu.parent.as_ref().is_some_and(is_parent));
+    cards_named(cards, name).into_iter().chain(slices).collect()
+}
+
+/// With or without the id's first word, as in `GPU-`.
+fn starts_id(name: &str, id: &GpuId) -> bool {
+    let (name, id) = (name.to_ascii_lowercase(), id.as_str().to_ascii_lowercase());
+    let (word, digits) = id.split_at(id.find('-').map_or(0, |dash| dash + 1));
+    let start = name.strip_prefix(word).unwrap_or(&name);
+    start.chars().filter(char::is_ascii_hexdigit).count() >= PREFIX_DIGITS && digits.starts_with(start)
 }
 
 /// A process on a GPU, and whose it is.
@@ -53,4 +137,5 @@ pub(crate) struct GpuUser {
     pub user: Option<String>,
     pub allocation: Option<AllocationId>,
     pub memory_mib: Option<u64>,
+    pub only_draws: bool,
 }

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use crate::model::{
-    AllocationId, CgroupVersion, Code, DeviceNumber, GpuId, InvalidName, Launch, Origin, ReleaseReason, Request,
-    StagedFile, Stream, Vendor, Warning, Withheld, WithheldReason,
+    AllocationId, CgroupVersion, Code, DeviceNumber, GpuId, InvalidName, Launch, Origin, ReleaseReason, Remedy,
+    Request, StagedFile, Stream, Vendor, Warning, Withheld, WithheldReason,
 };
 pub use allocation::{
     Access, Allocation, AllocationFilter, Allocations, Cgroup, DeviceCheck, Enforced, GrantedGpu, Release, State,

@@ -1,6 +1,7 @@
 //! The node and its GPUs.
 
 use std::collections::BTreeMap;
+use std::ops::Not;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -63,7 +64,7 @@ pub struct Resources {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct MaxAllocation {
-    /// Of one vendor, since a grant never mixes them.
+    /// Of one vendor, since a grant never mixes them. MIG slices count as one, unless a request names them.
     pub gpus: usize,
     /// All that the node offers.
     pub cpus: f64,
@@ -105,7 +106,10 @@ pub struct Gpu {
     /// Since when it has been held and every reading has found it doing nothing.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub idle_since: Option<Timestamp>,
-    /// Those that use it, less the programs in `gpus.ignore_holders`.
+    /// A desktop draws on it, so it is granted after the others.
+    #[serde(default)]
+    pub drives_display: bool,
+    /// Those that use it, less monitors and the programs in `gpus.ignore_holders`.
     pub processes: Vec<GpuProcess>,
     /// Those that hold it: several only if all of them are shares.
     pub allocations: Vec<AllocationId>,
@@ -116,11 +120,10 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// The processes that are on it without holding it.
+    /// The processes that compute on it without holding it.
     pub(crate) fn strays(&self) -> impl Iterator<Item = &GpuProcess> {
-        self.processes
-            .iter()
-            .filter(|process| process.allocation.as_ref().is_none_or(|id| !self.allocations.contains(id)))
+        let holds = |process: &GpuProcess| process.allocation.as_ref().is_some_and(|id| self.allocations.contains(id));
+        self.processes.iter().filter(move |process| !process.only_draws && !holds(process))
     }
 }
 
@@ -136,6 +139,9 @@ pub struct GpuProcess {
     pub allocation: Option<AllocationId>,
     /// How much of this GPU's memory it uses.
     pub memory_mib: Option<u64>,
+    /// It computes nothing, and so never makes the GPU busy. Left out when false.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub only_draws: bool,
 }
 
 /// The inventory.

@@ -56,6 +56,7 @@ fn a_running_job_gains_uvm_when_it_loads_but_no_new_card(host: Host) {
     let host = serving(host, &machine);
     let job = host.grant_gpus("a", 1);
     machine.write("proc/devices", format_args!("Character devices:\n195 nvidia\n{UVM_MAJOR} nvidia-uvm\n"));
+    machine.set(address(1), format_args!("uuid {}", uuid(1)));
     machine.describe(1, 1, &uuid(1));
     let uvm = format!("{UVM_MAJOR}:0");
     eventually("the new card", || host.free() == [1]);

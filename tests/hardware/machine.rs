@@ -14,6 +14,8 @@ const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 pub const VERSION: &str = "570.86.15";
 /// A driver whose lists of processes have longer entries.
 pub const EARLY_535: &str = "535.54.03";
+/// One that lists processes by the `_v2` calls only.
+pub const OLD_470: &str = "470.256.02";
 pub const UNKNOWN_UUID: &str = "GPU-????????-????-????-????-????????????";
 /// Above any pid that the kernel gives.
 pub const NO_PROCESS: u32 = 4_200_000;
@@ -23,12 +25,22 @@ pub const UVM_MAJOR: u32 = 471;
 
 /// NVML's codes for errors and for events.
 pub const NO_PERMISSION: u32 = 4;
+pub const NOT_FOUND: u32 = 6;
 pub const NO_SUCH_FUNCTION: u32 = 13;
 pub const GPU_IS_LOST: u32 = 15;
+pub const RESET_REQUIRED: u32 = 16;
 pub const VERSION_MISMATCH: u32 = 18;
 pub const DOUBLE_BIT_ERROR: u32 = 2;
 pub const XID: u32 = 8;
-pub const HARMLESS_XIDS: [u32; 16] = [11, 13, 25, 31, 32, 37, 43, 45, 63, 68, 69, 80, 106, 107, 109, 137];
+pub const UNAVAILABLE: u32 = 0x4000;
+pub const RECOVERY_ACTION: u32 = 0x8000;
+
+/// Those for which NVIDIA's catalogue says to restart the program or to do nothing, and 45.
+pub fn harmless_xids() -> impl Iterator<Item = u32> {
+    let ranges = [37..=41, 43..=45, 66..=72, 75..=77, 82..=86, 92..=94, 96..=108, 126..=135];
+    let single = [8, 11, 13, 14, 25, 31, 32, 60, 63, 80, 88, 89, 121, 137, 139, 141, 152, 153, 157, 160, 161];
+    ranges.into_iter().flatten().chain(single)
+}
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(PROJECT).join("fixtures").join(name)
@@ -60,9 +72,15 @@ impl Machine {
     }
 
     /// Unpacks a file of `fixtures/hosts`, in which "== path" starts a file and "== path -> target" is a link.
+    /// A file named `script` is that of the stand-in NVML.
     pub fn from_fixture(name: &str) -> Self {
         let machine = Self::empty();
         machine.unpack(name);
+        let script = fs::read_to_string(machine.path("script")).unwrap_or_default();
+        script
+            .lines()
+            .filter_map(|line| line.strip_prefix("driver version "))
+            .for_each(|it| machine.install_library(it));
         machine
     }
 
@@ -151,6 +169,7 @@ impl Machine {
             .arg(format!("-DSCRIPT={:?}", self.path("script")))
             .arg(format!("-DVERSION={version:?}"))
             .args((version == EARLY_535).then_some("-DLONG_ENTRIES"))
+            .args((version == OLD_470).then_some("-DOLD_LISTS"))
             .arg(Path::new(PROJECT).join("tests/hardware/nvml.c"))
             .output()
             .expect("a C compiler named cc");

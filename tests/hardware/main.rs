@@ -3,12 +3,15 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod choice;
 mod discovery;
 mod driver;
 mod health;
+mod hosts;
 mod machine;
 mod mig;
 mod placement;
+mod report;
 mod users;
 
 use machine::{Machine, UNKNOWN_UUID};

@@ -22,7 +22,8 @@ fn a_slice_opens_its_card_and_its_own_capabilities_only(host: Host) {
     let [config, monitor] = [1, 2].map(|minor| format!("{CAPS_MAJOR}:{minor}"));
     let nodes = ["195:0", "195:1", "195:255", &config, &monitor, &gi1, &ci10, &gi2, &ci20, &ci21, &unmade];
     let jobs = [0, 1, 2, 3].map(|index| host.grant(&format!("job-{index}"), json!({"gpu_ids": [index.to_string()]})));
-    assert_eq!(jobs[1]["env"]["CUDA_VISIBLE_DEVICES"], slice_uuid(0, 1));
+    let env = &jobs[1]["env"];
+    assert_eq!((&env["CUDA_VISIBLE_DEVICES"], &env["NVIDIA_VISIBLE_DEVICES"]), (&json!("0"), &json!(slice_uuid(0, 1))));
     let check = |host: &Host| {
         assert_eq!(host.reachable(&jobs[0], &nodes), ["195:1", "195:255", &gi1, &ci10]);
         assert_eq!(host.reachable(&jobs[1], &nodes), ["195:1", "195:255", &gi2, &ci20]);

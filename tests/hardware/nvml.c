@@ -10,6 +10,11 @@
  *   S uuid|name TEXT
  *   S memory TOTAL USED    in MiB
  *   S use|temperature|socket|switch|ecc|mig N
+ *   S remap PENDING FAILED rows of memory; each is 0 or 1
+ *   S retiring 0|1         a page of memory waits to be retired
+ *   S recovery ACTION      the field of the recovery action
+ *   S fabric STATE STATUS
+ *   S addressing MODE
  *   S instance GI CI       of a slice
  *   S link PEER            one NVLink each, to a PCI address or to `switch`
  *   S compute|draw|mps PID MIB
@@ -18,6 +23,7 @@
  *
  * While it is started, it keeps SCRIPT open, as the real one keeps its devices open.
  * With -DLONG_ENTRIES it lists processes as the first drivers of series 535 do.
+ * With -DOLD_LISTS it has only the _v2 lists of processes, as drivers 450 to 470.
  * With -DNVML_HEADER='"nvml.h"' it takes its types from NVIDIA's header, and the compiler then
  * checks every signature against that.
  */
@@ -30,6 +36,7 @@
 
 #ifdef NVML_HEADER
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 #include NVML_HEADER
 #else
 #include "nvml_types.h"
@@ -172,6 +179,12 @@ nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensor
     return sensor ? INVALID : number(device, "temperature", 0, celsius);
 }
 
+nvmlReturn_t nvmlDeviceGetTemperatureV(nvmlDevice_t device, nvmlTemperature_t *reading) {
+    ENTER(device);
+    if (reading->version != (sizeof *reading | 1 << 24)) return BAD_STRUCT_VERSION;
+    return reading->sensorType ? INVALID : number(device, "temperature", 0, (unsigned *)&reading->temperature);
+}
+
 /* After the temperature come the thresholds, in NVML's order: shutdown, slowdown. */
 nvmlReturn_t nvmlDeviceGetTemperatureThreshold(nvmlDevice_t device, nvmlTemperatureThresholds_t kind, unsigned *celsius) {
     ENTER(device);
@@ -186,6 +199,52 @@ nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorTyp
     /* Corrected errors, and those of the card's past, are always there to mislead. */
     *count = uncorrected == 1 && aggregate == 0 ? errors : 99;
     return code;
+}
+
+nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, unsigned *corrected, unsigned *uncorrected, unsigned *pending,
+                                       unsigned *failed) {
+    ENTER(device);
+    /* Rows that were replaced long ago are always there to mislead. */
+    *corrected = *uncorrected = 3;
+    return number(device, "remap", 0, pending) ?: number(device, "remap", 1, failed);
+}
+
+nvmlReturn_t nvmlDeviceGetRetiredPagesPendingStatus(nvmlDevice_t device, nvmlEnableState_t *pending) {
+    ENTER(device);
+    return number(device, "retiring", 0, (unsigned *)pending);
+}
+
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *fields) {
+    ENTER(device);
+    enum { RECOVERY_ACTION = 230, UNSIGNED_INT = 1 };
+    for (nvmlFieldValue_t *field = fields; field < fields + count; field++) {
+        field->valueType = (nvmlValueType_t)UNSIGNED_INT;
+        field->nvmlReturn = field->fieldId == RECOVERY_ACTION ? number(device, "recovery", 0, &field->value.uiVal) : UNSUPPORTED;
+    }
+    return OK;
+}
+
+static nvmlReturn_t fabric(nvmlDevice_t device, unsigned char *state, nvmlReturn_t *status) {
+    unsigned wide = 0;
+    nvmlReturn_t code = number(device, "fabric", 0, &wide) ?: number(device, "fabric", 1, (unsigned *)status);
+    *state = (unsigned char)wide;
+    return code;
+}
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t device, nvmlGpuFabricInfo_t *info) {
+    ENTER(device);
+    return fabric(device, &info->state, &info->status);
+}
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV_t *any) {
+    ENTER(device);
+    nvmlGpuFabricInfo_v3_t *info = (nvmlGpuFabricInfo_v3_t *)any;
+    return info->version == (sizeof *info | 3 << 24) ? fabric(device, &info->state, &info->status) : BAD_STRUCT_VERSION;
+}
+
+nvmlReturn_t nvmlDeviceGetAddressingMode(nvmlDevice_t device, nvmlDeviceAddressingMode_t *mode) {
+    ENTER(device);
+    return mode->version == (sizeof *mode | 1 << 24) ? number(device, "addressing", 0, &mode->value) : BAD_STRUCT_VERSION;
 }
 
 #ifdef LONG_ENTRIES
@@ -207,6 +266,22 @@ static nvmlReturn_t processes(nvmlDevice_t device, const char *key, unsigned *co
     return *count > room ? TOO_SMALL : OK;
 }
 
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *list) {
+    ENTER(device);
+    return processes(device, "compute", count, list);
+}
+
+nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v2(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *list) {
+    ENTER(device);
+    return processes(device, "draw", count, list);
+}
+
+nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v2(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *list) {
+    ENTER(device);
+    return processes(device, "mps", count, list);
+}
+
+#ifndef OLD_LISTS
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *list) {
     ENTER(device);
     static int has_ended;
@@ -224,6 +299,7 @@ nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t device, uns
     ENTER(device);
     return processes(device, "mps", count, list);
 }
+#endif
 
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
     ENTER(device);
@@ -298,9 +374,9 @@ nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) {
     return OK;
 }
 
-/* Double-bit errors, XIDs and, on a card that can be divided, changes to its slices. */
+/* Memory errors, XIDs, "unavailable", the recovery action and, on a card that can be divided, changes to its slices. */
 static unsigned long long event_types(nvmlDevice_t device) {
-    return 0x2 | 0x8 | (nth(NAME(device), "mig", 0) ? 0x100 : 0);
+    return 0x2 | 0x8 | 0x800 | 0x2000 | 0x4000 | 0x8000 | (nth(NAME(device), "mig", 0) ? 0x100 : 0);
 }
 
 nvmlReturn_t nvmlDeviceGetSupportedEventTypes(nvmlDevice_t device, unsigned long long *types) {

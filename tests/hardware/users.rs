@@ -35,14 +35,14 @@ fn each_process_is_listed_with_its_allocation_and_only_an_outsider_makes_a_gpu_b
 }
 
 /// An agent that takes no round of readings after its first.
-fn without_rounds(machine: &Machine) -> Host {
+pub fn without_rounds(machine: &Machine) -> Host {
     let mut host = Host::mock();
     host.set(json!({"cgroups": {"reconcile_interval_ms": 3_600_000, "release_timeout_ms": 60_000}}));
     serving(host, machine)
 }
 
 /// Fills the one GPU with "first", and queues "second" for it.
-fn line_up(host: &Host) {
+pub fn line_up(host: &Host) {
     host.grant_gpus("first", 1);
     host.expect(202, "PUT", "/v1/allocations/second", json!({"gpu_count": 1, "queue": true}));
 }
@@ -141,17 +141,42 @@ fn a_program_in_ignore_holders_makes_no_gpu_busy() {
     let machine = Machine::nvidia(&[0, 1]);
     let mut host = Host::mock();
     host.set(json!({"gpus": {"ignore_holders": ["sleep"]}}));
-    machine.add(address(0), format_args!("draw {} 90", host.sleeper()));
-    machine.add(address(1), format_args!("draw {} 90", std::process::id()));
+    machine.add(address(0), format_args!("compute {} 90", host.sleeper()));
+    machine.add(address(1), format_args!("compute {} 90", std::process::id()));
     assert_eq!(serving(host, &machine).free(), [0]);
 }
 
+/// A sleeping process of this name.
+fn program(host: &Host, name: &str, input: File) -> u32 {
+    std::os::unix::fs::symlink("/bin/sleep", host.dir.join(name)).unwrap();
+    let pid = host.adopt(Command::new(host.dir.join(name)).arg("600").stdin(input).spawn().unwrap());
+    eventually("its name", || name.starts_with(fs::read_to_string(format!("/proc/{pid}/comm")).unwrap().trim()));
+    pid
+}
+
 #[test]
-fn where_no_driver_says_who_computes_an_open_node_counts() {
+fn a_desktop_or_a_monitor_makes_no_gpu_busy_even_if_the_driver_says_that_it_computes() {
+    let (machine, host) = (Machine::nvidia(&[0, 1, 2, 3]), Host::mock());
+    let named = |name| program(&host, name, File::open("/dev/null").unwrap());
+    machine.add(address(0), format_args!("draw {} 300", named("Xorg")));
+    for (card, name) in [(1, "gnome-remote-desktop-daemon"), (2, "nv-hostengine"), (3, "blender")] {
+        let pid = named(name);
+        ["compute", "draw"].iter().for_each(|list| machine.add(address(card), format_args!("{list} {pid} 90")));
+    }
+    let host = serving(host, &machine);
+    assert_eq!((host.free(), column(&host, "drives_display")), (vec![0, 1, 2], json!([true, true, false, false])));
+    assert_eq!(host.cli(&["status"]).1.matches("has a stray").count(), 1);
+}
+
+#[test]
+fn where_no_driver_says_who_computes_an_open_node_counts_unless_a_monitor_or_a_desktop_has_it() {
     let mut host = Host::mock();
+    for name in ["nv-hostengine", "dcgm-exporter", "gnome-shell"] {
+        program(&host, name, File::open("/dev/full").unwrap());
+    }
     // /dev/full stands in for a GPU that really opens.
     host.set(json!({"gpus": {"devices": ["1:7", "195:1"]}})).start();
-    let stray = host.adopt(Command::new("sleep").arg("600").stdin(File::open("/dev/full").unwrap()).spawn().unwrap());
+    let stray = program(&host, "python", File::open("/dev/full").unwrap());
     let is_listed = || host.gpus()[0]["processes"].as_array().unwrap().iter().any(|process| process["pid"] == stray);
     eventually("the stray to be found", is_listed);
     assert_eq!(host.free(), [1]);

@@ -1,7 +1,7 @@
 //! The node and its GPUs.
 
 use crate::agent::{Agent, Snapshot};
-use crate::model::{Card, Vendor};
+use crate::model::Card;
 use crate::wire;
 
 pub(in crate::api) fn gpus(snapshot: &Snapshot) -> Vec<wire::Gpu> {
@@ -26,12 +26,14 @@ pub(in crate::api) fn gpu(snapshot: &Snapshot, index: usize, card: &Card) -> wir
         memory_used_mib: reading.and_then(|reading| reading.memory_used_mib),
         temperature_celsius: reading.and_then(|reading| reading.temperature_celsius),
         idle_since: reading.and_then(|reading| Some(reading.idle_since?.max(last_grant?))),
+        drives_display: reading.is_some_and(|reading| reading.drives_display),
         processes: users
             .map(|user| wire::GpuProcess {
                 pid: user.pid,
                 user: user.user,
                 allocation: user.allocation,
                 memory_mib: user.memory_mib,
+                only_draws: user.only_draws,
             })
             .collect(),
         allocations: ledger.holders(card).map(|(id, _)| id.clone()).collect(),
@@ -52,10 +54,8 @@ pub(in crate::api) fn links(snapshot: &Snapshot) -> Vec<wire::Link> {
 pub(in crate::api) fn node(agent: &Agent, snapshot: &Snapshot) -> wire::Node {
     let (ledger, settings) = (&snapshot.ledger, &agent.settings);
     let (terms, (cpus_taken, memory_taken)) = (ledger.terms(), ledger.taken());
-    let offered = || ledger.stock().cards.iter().filter(|card| card.excluded.is_none());
+    let offered = || ledger.offered().into_iter();
     let in_service = || offered().filter(|card| ledger.withheld(card).is_empty());
-    // A grant never mixes vendors.
-    let of_vendor = |vendor: Vendor| offered().filter(|card| card.gpu.vendor == vendor).count();
     wire::Node {
         name: agent.node_name.clone(),
         labels: settings.node.labels.clone(),
@@ -80,7 +80,7 @@ pub(in crate::api) fn node(agent: &Agent, snapshot: &Snapshot) -> wire::Node {
             gpu_memory_mib: in_service().map(|card| ledger.unshared_mib(card)).sum(),
         },
         max_allocation: wire::MaxAllocation {
-            gpus: offered().map(|card| of_vendor(card.gpu.vendor)).max().unwrap_or(0),
+            gpus: ledger.largest_request(),
             cpus: terms.cpus,
             memory_mib: terms.memory_mib,
             memory_per_gpu_mib: offered().filter_map(|card| card.gpu.memory_mib).max(),

@@ -128,9 +128,13 @@ fn notes(gpus: &[Gpu]) -> Vec<Cell> {
         for why in run[0].withheld.iter().filter(|why| why.reason != WithheldReason::Busy) {
             let detail = why.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
             notes.push(styled(tone(why.reason), format_args!("{} {}{detail}", named(run), word(why.reason))));
+            notes.extend(why.fix.as_ref().map(|fix| plain(format_args!("To fix it: {fix}"))));
         }
     }
     for gpu in gpus {
+        if gpu.drives_display && gpu.available {
+            notes.push(plain(format_args!("GPU {} drives a display, so it is granted after the others", gpu.index)));
+        }
         for stray in gpu.strays() {
             let user = stray.user.as_deref().unwrap_or("an unknown user");
             let memory = stray.memory_mib.map(|mib| format!(", using {mib} MiB")).unwrap_or_default();

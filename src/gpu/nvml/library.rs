@@ -1,12 +1,19 @@
-//! Finds and loads `libnvidia-ml.so.1`.
+//! Finds and loads `libnvidia-ml.so.1`, or the answers that a report has of it.
 
-use std::error::Error;
+use std::error::Error as _;
 use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
+use super::connection::{Answers, Backend, Error};
+use super::events::Library;
+use crate::gpu::host::{self, Host};
+
 const NAME: &str = "libnvidia-ml.so.1";
+/// Below the root of a report.
+pub(crate) const ANSWERS_FILE: &str = "nvml.json";
 
 /// Where installs that the dynamic loader is not told of put it. Only root can write to any of them.
 const FOLDERS: [&str; 6] = [
@@ -21,17 +28,39 @@ const FOLDERS: [&str; 6] = [
     "/run/opengl-driver/lib",
 ];
 
-/// The files to try, in order. This host's library knows nothing of another root's GPUs.
-pub(in crate::gpu) fn candidates(setting: Option<&Path>, is_live: bool) -> Vec<PathBuf> {
-    match setting {
-        Some(library) => vec![library.to_owned()],
-        None if is_live => std::iter::once("").chain(FOLDERS).map(|folder| Path::new(folder).join(NAME)).collect(),
-        None => Vec::new(),
+/// Where NVML's answers come from.
+pub(in crate::gpu) enum Origin {
+    /// The files to try, in order.
+    Libraries(Vec<PathBuf>),
+    Recorded(Answers),
+}
+
+impl Origin {
+    /// This host's library knows nothing of another root's GPUs.
+    pub(in crate::gpu) fn choose(setting: Option<&Path>, host: &Host) -> anyhow::Result<Self> {
+        if let Some(library) = setting {
+            return Ok(Self::Libraries(vec![library.to_owned()]));
+        }
+        if host.is_live() {
+            let folders = std::iter::once("").chain(FOLDERS);
+            return Ok(Self::Libraries(folders.map(|folder| Path::new(folder).join(NAME)).collect()));
+        }
+        let file = host.path(ANSWERS_FILE);
+        let Some(text) = host::text(&file) else { return Ok(Self::Libraries(Vec::new())) };
+        let answers = serde_json::from_str(text.trim_start_matches('\u{feff}'));
+        Ok(Self::Recorded(answers.with_context(|| format!("cannot read NVML's answers in {}", file.display()))?))
+    }
+
+    pub(super) fn open(&self) -> Result<Backend, String> {
+        match self {
+            Self::Libraries(candidates) => Ok(Backend::Library(Box::new(Library::new(load(candidates)?)))),
+            Self::Recorded(answers) => Ok(Backend::Recorded(answers.clone())),
+        }
     }
 }
 
 /// The first that starts. Otherwise, why the first that loads does not start, or why none loads.
-pub(super) fn open(candidates: &[PathBuf]) -> Result<Nvml, String> {
+fn load(candidates: &[PathBuf]) -> Result<Nvml, String> {
     let (mut not_started, mut not_loaded) = (None, None);
     for library in candidates {
         match Nvml::builder().lib_path(library.as_os_str()).init() {
@@ -39,17 +68,8 @@ pub(super) fn open(candidates: &[PathBuf]) -> Result<Nvml, String> {
             Err(NvmlError::LibloadingError(error)) => {
                 not_loaded.get_or_insert_with(|| error.source().unwrap_or(&error).to_string())
             }
-            Err(error) => not_started.get_or_insert_with(|| format!("{}: {}", library.display(), explain(&error))),
+            Err(error) => not_started.get_or_insert_with(|| format!("{}: {}", library.display(), Error::from(error))),
         };
     }
     Err(not_started.or(not_loaded).unwrap_or_else(|| "gpus.host_root is set and gpus.nvml_library is not".into()))
-}
-
-pub(super) fn explain(error: &NvmlError) -> String {
-    match error {
-        NvmlError::LibRmVersionMismatch => {
-            "its version does not match the loaded driver's; reload the driver or reboot".into()
-        }
-        _ => error.to_string(),
-    }
 }

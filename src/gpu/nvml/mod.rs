@@ -1,6 +1,9 @@
 //! NVIDIA's management library, kept on a thread of its own because any call may hang for good.
 
-mod health;
+mod condition;
+mod connection;
+#[allow(unsafe_code)]
+mod events;
 mod library;
 #[allow(unsafe_code)]
 mod raw;
@@ -8,19 +11,22 @@ mod sample;
 mod session;
 mod survey;
 
+use std::collections::BTreeMap;
 use std::io;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-pub(super) use library::candidates;
+pub(super) use connection::Answers;
+pub(crate) use library::ANSWERS_FILE;
+pub(super) use library::Origin;
 pub(super) use sample::Target;
 pub(super) use survey::{Facts, Slice, Survey};
 
+use super::Sample;
+use super::health::SiteRules;
 use super::nvidia::Card;
 use super::runner::{Runner, lock};
-use crate::model::Warning;
-use health::Fault;
+use crate::model::{Fault, Health, PciAddress, Warning};
 use sample::Samples;
 use session::Driver;
 
@@ -35,9 +41,42 @@ struct Learnt {
     survey: Arc<Survey>,
     is_open: bool,
     samples: Samples,
+    health: BTreeMap<PciAddress, Health>,
     /// Not yet handed on.
-    faults: Vec<Fault>,
+    faults: Vec<CardFault>,
+    /// How often each card has raised each XID.
+    xids: BTreeMap<PciAddress, BTreeMap<u64, u64>>,
     warnings: Vec<Warning>,
+    /// Kept only for a report.
+    answers: Option<Answers>,
+}
+
+impl Learnt {
+    fn report(&mut self, fault: CardFault) {
+        if !self.faults.contains(&fault) {
+            self.faults.push(fault);
+        }
+    }
+
+    fn forget_round(&mut self) {
+        self.samples.clear();
+        self.health.clear();
+    }
+
+    fn fault(&self, (address, slice): Target) -> Option<Fault> {
+        let strikes = |found: &&CardFault| {
+            found.address == address && found.instance.zip(slice).is_none_or(|(instance, slice)| instance == slice.gpu)
+        };
+        Fault::worst(self.faults.iter().filter(strikes).map(|found| found.fault.clone()))
+    }
+}
+
+#[derive(PartialEq)]
+struct CardFault {
+    address: PciAddress,
+    /// The GPU instance that it is confined to.
+    instance: Option<u32>,
+    fault: Fault,
 }
 
 /// What NVML adds to one round of discovery.
@@ -56,10 +95,10 @@ pub(super) struct Nvml {
 
 impl Nvml {
     /// Nothing is loaded until there is a card to ask about.
-    pub(super) fn new(libraries: Vec<PathBuf>) -> io::Result<Self> {
+    pub(super) fn new(origin: Origin, rules: SiteRules) -> io::Result<Self> {
         let learnt = Arc::<Mutex<Learnt>>::default();
         let shared = learnt.clone();
-        Ok(Self { runner: Runner::spawn("nvml", || Driver::new(libraries, shared))?, learnt })
+        Ok(Self { runner: Runner::spawn("nvml", || Driver::new(origin, rules, shared))?, learnt })
     }
 
     /// Looks at every card once. Without `hold`, the library is closed afterwards.
@@ -74,28 +113,52 @@ impl Nvml {
         let mut learnt = lock(&self.learnt);
         let mut warnings = learnt.warnings.clone();
         if !answered {
-            learnt.samples.clear();
+            learnt.forget_round();
             warnings = vec![unavailable("it does not answer")];
         }
         Report { survey: learnt.survey.clone(), unconfirmed: hold && !(answered && learnt.is_open), warnings }
     }
 
-    /// What the last round saw, and the faults since the last call.
-    pub(super) fn take(&self) -> (Samples, Vec<Fault>) {
+    /// What the last round saw of each of these, with the faults since the last call.
+    pub(super) fn take(&self, targets: &[Target]) -> Vec<Sample> {
         let mut learnt = lock(&self.learnt);
-        (learnt.samples.clone(), std::mem::take(&mut learnt.faults))
+        let sample = |target: &Target| {
+            let mut sample = learnt.samples.get(target).cloned().unwrap_or_default();
+            sample.reading.fault = learnt.fault(*target);
+            sample.reading.health = learnt.health.get(&target.0).cloned().unwrap_or_default();
+            sample.reading.xids = learnt.xids.get(&target.0).cloned().unwrap_or_default();
+            sample
+        };
+        let samples = targets.iter().map(sample).collect();
+        learnt.faults.clear();
+        samples
+    }
+
+    /// Keeps every answer from now on.
+    pub(super) fn record(&self) {
+        lock(&self.learnt).answers.get_or_insert_default();
+    }
+
+    pub(super) fn recorded(&self) -> Answers {
+        lock(&self.learnt).answers.clone().unwrap_or_default()
     }
 
     pub(super) fn can_ask(&self) -> bool {
         lock(&self.learnt).is_open && !self.runner.is_stuck()
     }
 
-    /// Fresh samples of these, which hold processes only.
-    pub(super) fn ask(&self, targets: Vec<Target>) -> Samples {
-        if targets.is_empty() || !self.can_ask() {
-            return Samples::new();
-        }
-        self.runner.run(ASK_LIMIT, move |driver| driver.processes(&targets)).unwrap_or_default()
+    /// A fresh sample of each of these, which holds only its processes and a fault that is not yet handed on.
+    pub(super) fn ask(&self, targets: &[Target]) -> Vec<Sample> {
+        let wanted = targets.to_vec();
+        let answer = || self.runner.run(ASK_LIMIT, move |driver| driver.processes(&wanted));
+        let mut samples = (!targets.is_empty() && self.can_ask()).then(answer).flatten().unwrap_or_default();
+        let learnt = lock(&self.learnt);
+        let sample = |target: &Target| {
+            let mut sample = samples.remove(target).unwrap_or_default();
+            sample.reading.fault = learnt.fault(*target);
+            sample
+        };
+        targets.iter().map(sample).collect()
     }
 }
 

@@ -1,19 +1,19 @@
 //! The calls that `nvml-wrapper` lacks or gets wrong, made through its table of symbols.
 
-use std::ffi::{c_uint, c_void};
-use std::{mem, ptr};
+use std::ffi::c_uint;
+use std::mem;
 
-use nvml_wrapper::bitmasks::event::EventTypes;
+use nvml_wrapper::Device;
+use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
-use nvml_wrapper::{Device, Nvml};
+use serde::{Deserialize, Serialize};
 
-use crate::gpu::mib;
 use crate::gpu::nvidia::Instance;
-use crate::model::{GpuProcess, PciAddress};
 
 /// `NVML_NVLINK_DEVICE_TYPE_SWITCH`
 const SWITCH: u32 = 2;
-const NO_INSTANCE: u32 = u32::MAX;
+/// `NVML_DEVICE_ADDRESSING_MODE_ATS`
+const ADDRESS_TRANSLATION: u32 = 2;
 const NO_SIZE: u64 = u64::MAX;
 
 pub(super) fn instance(slice: &Device) -> Result<Instance, NvmlError> {
@@ -38,22 +38,128 @@ pub(super) fn leads_to_switch(device: &Device, link: u32) -> Result<bool, NvmlEr
     Ok(kind == SWITCH)
 }
 
-/// Total and used bytes. The wrapper knows only the call that came with driver 510.
-pub(super) fn memory(device: &Device) -> Result<(u64, u64), NvmlError> {
-    match device.memory_info() {
-        Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => {}
-        memory => return memory.map(|memory| (memory.total, memory.used)),
-    }
-    let old_call = nvml_sym(device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref())?;
-    // SAFETY: the handle is one of this library's, and the struct is three integers, for which zero is valid.
-    unsafe {
-        let mut memory = mem::zeroed();
-        nvml_try(old_call(device.handle(), &mut memory))?;
-        Ok((memory.total, memory.used))
+/// Makes the second call where this driver lacks the first.
+fn or_older<T>(first: Result<T, NvmlError>, second: impl FnOnce() -> Result<T, NvmlError>) -> Result<T, NvmlError> {
+    match first {
+        Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => second(),
+        answer => answer,
     }
 }
 
+/// The same where this driver has dropped the first.
+fn or_newer<T>(first: Result<T, NvmlError>, second: impl FnOnce() -> Result<T, NvmlError>) -> Result<T, NvmlError> {
+    const DEPRECATED: u32 = 26;
+    match first {
+        Err(NvmlError::UnexpectedVariant(DEPRECATED)) => second(),
+        answer => or_older(answer, second),
+    }
+}
+
+/// What the first field of a struct has to be, for NVML to know its layout.
+fn version<T>(of: &T, number: u32) -> u32 {
+    size_of_val(of) as u32 | number << 24
+}
+
+/// A zeroed struct of the type that an NVML function fills in.
+///
+/// # Safety
+///
+/// Zero must be a valid value of `T`.
+unsafe fn blank<Handle, T>(_call: &unsafe extern "C" fn(Handle, *mut T) -> u32) -> T {
+    // SAFETY: the caller says so.
+    unsafe { mem::zeroed() }
+}
+
+/// In bytes.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Memory {
+    pub total: u64,
+    pub used: u64,
+}
+
+/// The wrapper knows only the call that came with driver 510.
+pub(super) fn memory(device: &Device) -> Result<Memory, NvmlError> {
+    or_older(device.memory_info().map(|memory| Memory { total: memory.total, used: memory.used }), || {
+        let call = nvml_sym(device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref())?;
+        // SAFETY: the handle is one of this library's, and the struct is integers, for which zero is valid.
+        unsafe {
+            let mut memory = blank(call);
+            nvml_try(call(device.handle(), &mut memory))?;
+            Ok(Memory { total: memory.total, used: memory.used })
+        }
+    })
+}
+
+/// The wrapper knows only the call that NVML 13 deprecates.
+pub(super) fn temperature(device: &Device) -> Result<u32, NvmlError> {
+    or_newer(device.temperature(TemperatureSensor::Gpu), || {
+        let call = nvml_sym(device.nvml().lib().nvmlDeviceGetTemperatureV.as_ref())?;
+        // SAFETY: the handle is one of this library's, and the struct is integers. Sensor 0 is the GPU's.
+        unsafe {
+            let mut reading = blank(call);
+            reading.version = version(&reading, 1);
+            nvml_try(call(device.handle(), &mut reading))?;
+            u32::try_from(reading.temperature).map_err(|_| NvmlError::NoData)
+        }
+    })
+}
+
+pub(super) fn shares_page_tables(device: &Device) -> Result<bool, NvmlError> {
+    let call = nvml_sym(device.nvml().lib().nvmlDeviceGetAddressingMode.as_ref())?;
+    // SAFETY: the handle is one of this library's, and the struct is integers, for which zero is valid.
+    unsafe {
+        let mut mode = blank(call);
+        mode.version = version(&mode, 1);
+        nvml_try(call(device.handle(), &mut mode))?;
+        Ok(mode.value == ADDRESS_TRANSLATION)
+    }
+}
+
+/// Of faulty rows of memory onto spare ones.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Remaps {
+    pub pending: bool,
+    pub failed: bool,
+}
+
+pub(super) fn remaps(device: &Device) -> Result<Remaps, NvmlError> {
+    let call = nvml_sym(device.nvml().lib().nvmlDeviceGetRemappedRows.as_ref())?;
+    let [mut corrected, mut uncorrected, mut pending, mut failed] = [0; 4];
+    // SAFETY: the handle is one of this library's, which is open, and the call writes four integers.
+    nvml_try(unsafe { call(device.handle(), &mut corrected, &mut uncorrected, &mut pending, &mut failed) })?;
+    Ok(Remaps { pending: pending != 0, failed: failed != 0 })
+}
+
+/// How far a card has got in joining its NVSwitch fabric.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Fabric {
+    pub state: u8,
+    /// An error code, once the state is "completed".
+    pub status: u32,
+}
+
+pub(super) fn fabric(device: &Device) -> Result<Fabric, NvmlError> {
+    let library = device.nvml().lib();
+    // SAFETY: the handle is one of this library's, and the struct is integers, for which zero is valid.
+    let first = nvml_sym(library.nvmlDeviceGetGpuFabricInfo.as_ref()).and_then(|call| unsafe {
+        let mut info = blank(call);
+        nvml_try(call(device.handle(), &mut info))?;
+        Ok(Fabric { state: info.state, status: info.status })
+    });
+    or_newer(first, || {
+        let call = nvml_sym(library.nvmlDeviceGetGpuFabricInfoV.as_ref())?;
+        // SAFETY: as above. The wrapper's struct is that of version 3.
+        unsafe {
+            let mut info = blank(call);
+            info.version = version(&info, 3);
+            nvml_try(call(device.handle(), &mut info))?;
+            Ok(Fabric { state: info.state, status: info.status })
+        }
+    })
+}
+
 /// NVML's lists of the processes on a device.
+#[derive(Clone, Copy)]
 pub(super) enum List {
     Compute,
     Graphics,
@@ -61,25 +167,51 @@ pub(super) enum List {
     Mps,
 }
 
-/// The first drivers of series 535 write entries of four words under the name that has three in all
-/// others. There the wrapper misreads every process but the first, and overruns its buffer.
-pub(super) fn processes(device: &Device, list: List) -> Result<Vec<GpuProcess>, NvmlError> {
-    const LONG_ENTRY: usize = 4;
-    const SPARE_ENTRIES: c_uint = 64;
+#[derive(Serialize, Deserialize)]
+pub(super) struct Process {
+    pub pid: u32,
+    pub bytes: Option<u64>,
+}
+
+/// By the calls of driver 510 and later, or else by the `_v2` ones of drivers 450 to 470.
+pub(super) fn processes(device: &Device, list: List) -> Result<Vec<Process>, NvmlError> {
     let library = device.nvml().lib();
-    let call = nvml_sym(match list {
-        List::Compute => library.nvmlDeviceGetComputeRunningProcesses_v3.as_ref(),
-        List::Graphics => library.nvmlDeviceGetGraphicsRunningProcesses_v3.as_ref(),
-        List::Mps => library.nvmlDeviceGetMPSComputeRunningProcesses_v3.as_ref(),
-    })?;
-    // The fourth word came with confidential computing, and then moved to a call of its own.
+    let (current, older) = match list {
+        List::Compute => {
+            (&library.nvmlDeviceGetComputeRunningProcesses_v3, &library.nvmlDeviceGetComputeRunningProcesses_v2)
+        }
+        List::Graphics => {
+            (&library.nvmlDeviceGetGraphicsRunningProcesses_v3, &library.nvmlDeviceGetGraphicsRunningProcesses_v2)
+        }
+        List::Mps => {
+            (&library.nvmlDeviceGetMPSComputeRunningProcesses_v3, &library.nvmlDeviceGetMPSComputeRunningProcesses_v2)
+        }
+    };
+    // The first drivers of series 535 write a fourth word into each entry. It came with confidential
+    // computing, and then moved to a call of its own. There the wrapper overruns its buffer.
     let is_long =
         library.nvmlDeviceGetConfComputeMemSizeInfo.is_ok() && library.nvmlDeviceGetRunningProcessDetailList.is_err();
+    let listed = nvml_sym(current.as_ref()).and_then(|call| {
+        // SAFETY: the handle is one of this library's, and `entries` makes room for `count` entries.
+        entries(is_long, |count, words| unsafe { call(device.handle(), count, words.cast()) })
+    });
+    or_older(listed, || {
+        let call = nvml_sym(older.as_ref())?;
+        // SAFETY: as above.
+        entries(false, |count, words| unsafe { call(device.handle(), count, words.cast()) })
+    })
+}
+
+/// Has `call` fill a list, with room for entries of either length.
+fn entries(is_long: bool, call: impl Fn(&mut c_uint, *mut u64) -> u32) -> Result<Vec<Process>, NvmlError> {
+    const LONG_ENTRY: usize = 4;
+    const SPARE_ENTRIES: c_uint = 64;
+    /// As many as Linux can have. A faulty driver can claim any number.
+    const MOST_ENTRIES: c_uint = 1 << 22;
     let fetch = |count: &mut c_uint| {
-        *count = count.saturating_add(SPARE_ENTRIES);
+        *count = count.saturating_add(SPARE_ENTRIES).min(MOST_ENTRIES);
         let mut words = vec![0_u64; *count as usize * LONG_ENTRY];
-        // SAFETY: the handle is one of this library's, and there is room for `count` entries of either length.
-        nvml_try(unsafe { call(device.handle(), count, words.as_mut_ptr().cast()) }).map(|()| words)
+        nvml_try(call(count, words.as_mut_ptr())).map(|()| words)
     };
     let mut count = 0;
     let words = match fetch(&mut count) {
@@ -88,86 +220,7 @@ pub(super) fn processes(device: &Device, list: List) -> Result<Vec<GpuProcess>, 
     }?;
     let process = |entry: &[u64]| {
         let [a, b, c, d, ..] = entry[0].to_ne_bytes();
-        GpuProcess { pid: u32::from_ne_bytes([a, b, c, d]), memory_mib: (entry[1] != NO_SIZE).then(|| mib(entry[1])) }
+        Process { pid: u32::from_ne_bytes([a, b, c, d]), bytes: Some(entry[1]).filter(|bytes| *bytes != NO_SIZE) }
     };
     Ok(words.chunks_exact(if is_long { LONG_ENTRY } else { 3 }).take(count as usize).map(process).collect())
-}
-
-pub(super) struct Event {
-    pub address: PciAddress,
-    pub kind: EventTypes,
-    pub xid: u64,
-    /// The GPU instance that it is confined to.
-    pub instance: Option<u32>,
-}
-
-/// The open library with its event set. The wrapper's set frees itself when one GPU refuses to
-/// join, and its events do not say which MIG instance they are of.
-pub(super) struct Library {
-    nvml: Nvml,
-    /// Null until a GPU is watched.
-    set: *mut c_void,
-    watched: Vec<(*mut c_void, PciAddress)>,
-}
-
-impl Library {
-    pub(super) fn new(nvml: Nvml) -> Self {
-        Self { nvml, set: ptr::null_mut(), watched: Vec::new() }
-    }
-
-    pub(super) fn device(&self, address: PciAddress) -> Result<Device<'_>, NvmlError> {
-        self.nvml.device_by_pci_bus_id(address.to_string())
-    }
-
-    /// Subscribes to those of `kinds` that the GPU supports, unless that is done already.
-    pub(super) fn watch(&mut self, address: PciAddress, kinds: EventTypes) -> Result<(), NvmlError> {
-        let library = self.nvml.lib();
-        let device = self.nvml.device_by_pci_bus_id(address.to_string())?;
-        // SAFETY: the handle is only compared, and passed back to the library while it is open.
-        let handle = unsafe { device.handle() };
-        if self.watched.contains(&(handle.cast(), address)) {
-            return Ok(());
-        }
-        if self.set.is_null() {
-            let create = nvml_sym(library.nvmlEventSetCreate.as_ref())?;
-            let mut set = ptr::null_mut();
-            // SAFETY: the library is open, and the call writes one pointer.
-            nvml_try(unsafe { create(&mut set) })?;
-            self.set = set.cast();
-        }
-        let kinds = kinds & device.supported_event_types()?;
-        let register = nvml_sym(library.nvmlDeviceRegisterEvents.as_ref())?;
-        // SAFETY: the handle and the set are this library's, and the set is freed only on drop.
-        nvml_try(unsafe { register(handle, kinds.bits(), self.set.cast()) })?;
-        self.watched.push((handle.cast(), address));
-        Ok(())
-    }
-
-    /// An event that is waiting.
-    pub(super) fn next_event(&self) -> Option<Event> {
-        let wait = self.nvml.lib().nvmlEventSetWait_v2.as_ref().ok().filter(|_| !self.set.is_null())?;
-        // SAFETY: the set is live, and the struct is a pointer and integers, for which zero is valid.
-        let data = unsafe {
-            let mut data = mem::zeroed();
-            nvml_try(wait(self.set.cast(), &mut data, 0)).ok()?;
-            data
-        };
-        Some(Event {
-            address: self.watched.iter().find(|(handle, _)| *handle == data.device.cast())?.1,
-            kind: EventTypes::from_bits_truncate(data.eventType),
-            xid: data.eventData,
-            instance: Some(data.gpuInstanceId).filter(|id| *id != NO_INSTANCE),
-        })
-    }
-}
-
-impl Drop for Library {
-    fn drop(&mut self) {
-        if let Ok(free) = &self.nvml.lib().nvmlEventSetFree
-            && !self.set.is_null()
-        {
-            // SAFETY: the set is live and not used again, and `nvml` shuts down only after this.
-            unsafe { free(self.set.cast()) };
-        }
-    }
 }

@@ -1,23 +1,23 @@
 //! The NVML thread's work: opening and closing the library, and one round of looking.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
-use nvml_wrapper::error::NvmlError;
 
-use super::health::{self, Fault};
-use super::raw::{self, Library};
+use super::connection::{Connection, Error, Handle};
+use super::events::Event;
+use super::library::Origin;
+use super::raw;
 use super::sample::{self, Samples, Target};
 use super::survey::{self, Survey};
-use super::{Learnt, library, unavailable};
+use super::{CardFault, Learnt, condition, unavailable};
+use crate::gpu::Sample;
+use crate::gpu::health::{RECOVERY_XID, SiteRules, Symptom, event, is_new_count};
 use crate::gpu::nvidia::Card;
 use crate::gpu::runner::lock;
-use crate::gpu::{Sample, new_memory_errors};
-use crate::model::{PciAddress, Warning};
+use crate::model::{Health, PciAddress, Remedy, Warning};
 
 /// Each failed start can put lines in the kernel's log, so the pause between them doubles.
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -27,9 +27,12 @@ const SURVEY_LASTS: Duration = Duration::from_secs(60);
 const EVENTS_PER_ROUND: usize = 1024;
 
 pub(super) struct Driver {
-    candidates: Vec<PathBuf>,
+    origin: Origin,
+    rules: SiteRules,
     learnt: Arc<Mutex<Learnt>>,
-    library: Option<Library>,
+    connection: Option<Connection>,
+    /// The cards that were there when the library was opened.
+    opened_with: Vec<PciAddress>,
     has_tried: bool,
     next_try: Instant,
     pause: Duration,
@@ -41,11 +44,13 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub(super) fn new(candidates: Vec<PathBuf>, learnt: Arc<Mutex<Learnt>>) -> Self {
+    pub(super) fn new(origin: Origin, rules: SiteRules, learnt: Arc<Mutex<Learnt>>) -> Self {
         Self {
-            candidates,
+            origin,
+            rules,
             learnt,
-            library: None,
+            connection: None,
+            opened_with: Vec::new(),
             has_tried: false,
             next_try: Instant::now(),
             pause: FIRST_PAUSE,
@@ -56,18 +61,25 @@ impl Driver {
     }
 
     pub(super) fn round(&mut self, cards: &[Card], hold: bool) {
+        // NVML lists the cards when it starts, so one that has come since may be unknown to it and still be well.
+        let is_unknown =
+            |nvml: &Connection, address| !self.opened_with.contains(&address) && nvml.card(address).is_err();
+        if let Some(nvml) = self.connection.take_if(|nvml| cards.iter().any(|card| is_unknown(nvml, card.address))) {
+            self.take_events(&nvml);
+        }
         // An agent that starts on a cordoned node takes one look, to learn the ids and the slices.
-        if self.library.is_none() && !cards.is_empty() && (hold || !self.has_tried) && self.next_try <= Instant::now() {
-            self.has_tried = true;
-            match library::open(&self.candidates) {
-                Ok(nvml) => self.library = Some(Library::new(nvml)),
+        let is_wanted = !cards.is_empty() && (hold || !self.has_tried);
+        if self.connection.is_none() && is_wanted && self.next_try <= Instant::now() {
+            (self.has_tried, self.opened_with) = (true, cards.iter().map(|card| card.address).collect());
+            match self.origin.open() {
+                Ok(backend) => self.connection = Some(Connection::new(backend, self.learnt.clone())),
                 Err(cause) => self.fail(&cause),
             }
         }
-        if let Some(mut library) = self.library.take() {
-            match self.look(&mut library, cards) {
-                Ok(()) => (self.library, self.pause) = (Some(library), FIRST_PAUSE),
-                Err(error) => self.fail(&library::explain(&error)),
+        if let Some(nvml) = self.connection.take() {
+            match self.look(&nvml, cards) {
+                Ok(()) => (self.connection, self.pause) = (Some(nvml), FIRST_PAUSE),
+                Err(error) => self.fail(&error.to_string()),
             }
         }
         if !hold || cards.is_empty() {
@@ -84,84 +96,115 @@ impl Driver {
 
     /// Unloads the library too, so that the next start reads the file that is there then.
     fn close(&mut self, warnings: Vec<Warning>) {
-        (self.library, self.surveyed) = (None, None);
+        (self.connection, self.surveyed) = (None, None);
         let mut learnt = lock(&self.learnt);
-        (learnt.is_open, learnt.samples, learnt.warnings) = (false, Samples::new(), warnings);
+        learnt.forget_round();
+        (learnt.is_open, learnt.warnings) = (false, warnings);
     }
 
     /// Fails only when the library is of no use for any card.
-    fn look(&mut self, library: &mut Library, cards: &[Card]) -> Result<(), NvmlError> {
-        for event in std::iter::from_fn(|| library.next_event()).take(EVENTS_PER_ROUND) {
-            self.surveyed.take_if(|_| event.kind.contains(EventTypes::MIG_CONFIG_CHANGE));
-            self.report(Fault::of_event(&event));
-        }
+    fn look(&mut self, nvml: &Connection, cards: &[Card]) -> Result<(), Error> {
+        self.take_events(nvml);
         let mut survey = lock(&self.learnt).survey.clone();
         let (mut reached, mut unreached, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
-        let mut warn = |what: &str, address: PciAddress, error: NvmlError| {
+        let mut warn = |what: &str, address: PciAddress, error: Error| {
             warnings.push(Warning::new("nvml_gpu_unavailable", format!("NVML {what} the GPU at {address}: {error}")));
         };
+        let mut health = BTreeMap::new();
         for address in cards.iter().map(|card| card.address) {
-            match self.check(library, address, &survey) {
-                Ok(()) => reached.push(address),
-                Err(error) if health::is_library_broken(&error) => return Err(error),
+            let checked = nvml.card(address).and_then(|card| self.check(nvml, &card, &survey).map(|()| card));
+            nvml.check()?;
+            match checked {
+                Ok(card) => {
+                    if let Some(error) = card.watch().err().filter(|error| *error != Error::NOT_SUPPORTED) {
+                        warn("reports no XIDs of", address, error);
+                    }
+                    health.insert(address, condition::of_card(&card));
+                    reached.push(card);
+                }
                 Err(error) => {
-                    self.report(Fault::of_error(address, &error));
                     unreached.push(address);
                     warn("cannot reach", address, error);
-                    continue;
                 }
-            }
-            match library.watch(address, health::WATCHED) {
-                Ok(()) | Err(NvmlError::NotSupported) => {}
-                Err(error) => warn("reports no XIDs of", address, error),
             }
         }
         let stands = |(known, at): &(Vec<Card>, Instant)| known == cards && at.elapsed() < SURVEY_LASTS;
         if unreached != self.unreached || !self.surveyed.as_ref().is_some_and(stands) {
-            survey = Arc::new(survey.renewed(library, cards));
+            survey = Arc::new(survey.renewed(nvml, cards));
+            nvml.check()?;
             lock(&self.learnt).survey = survey.clone();
             (self.surveyed, self.unreached) = (Some((cards.to_vec(), Instant::now())), unreached);
         }
-        let sample =
-            |address| Some(sample::of_card(&library.device(address).ok()?, address, survey.cards.get(&address)?));
-        let samples = reached.into_iter().filter_map(sample).flatten().collect();
+        let sample = |card: &Handle| Some(sample::of_card(card, survey.cards.get(&card.address())?));
+        let samples = reached.iter().filter_map(sample).flatten().collect();
+        nvml.check()?;
+        health.extend(nvml.take_failures().into_iter().map(|(address, fault)| (address, Health::Unfit(fault))));
         let mut learnt = lock(&self.learnt);
-        (learnt.is_open, learnt.samples, learnt.warnings) = (true, samples, warnings);
+        (learnt.is_open, learnt.samples, learnt.health, learnt.warnings) = (true, samples, health, warnings);
         Ok(())
+    }
+
+    fn take_events(&mut self, nvml: &Connection) {
+        for Event { address, kind, data, instance } in std::iter::from_fn(|| nvml.next_event()).take(EVENTS_PER_ROUND) {
+            // Where the driver can be asked for the recovery action, the round does that, and sees it pass too.
+            let can_be_asked = || nvml.card(address).and_then(|card| condition::recovery_action(&card)).is_ok();
+            for bit in (0..u64::BITS).map(|place| 1 << place).filter(|bit| kind & bit != 0) {
+                let symptom = match bit {
+                    event::MIG_CHANGE => {
+                        self.surveyed = None;
+                        continue;
+                    }
+                    event::XID => {
+                        *lock(&self.learnt).xids.entry(address).or_default().entry(data).or_default() += 1;
+                        if data == RECOVERY_XID && !self.rules.is_fatal(data) && can_be_asked() {
+                            continue;
+                        }
+                        Symptom::Xid(data)
+                    }
+                    event::RECOVERY_ACTION if can_be_asked() => continue,
+                    event::RECOVERY_ACTION => Symptom::RecoveryAction(data),
+                    _ => Symptom::Event(bit),
+                };
+                self.report(address, instance, symptom);
+            }
+        }
     }
 
     /// Sees that a card answers, and notes new memory errors and a change of its MIG mode.
-    fn check(&mut self, library: &Library, address: PciAddress, survey: &Survey) -> Result<(), NvmlError> {
-        let device = library.device(address)?;
-        match device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile) {
-            Ok(count) => {
-                let detail = new_memory_errors(self.memory_errors.insert(address, count), count);
-                self.report(detail.map(|detail| Fault::of_card(address, detail)));
+    fn check(&mut self, nvml: &Connection, card: &Handle, survey: &Survey) -> Result<(), Error> {
+        let address = card.address();
+        let count =
+            |device: &nvml_wrapper::Device| device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile);
+        match card.ask("uncorrectable memory errors", count) {
+            Ok(count) if is_new_count(self.memory_errors.insert(address, count), count) => {
+                self.report(address, None, Symptom::MemoryErrors(count));
             }
-            Err(error) if health::is_library_broken(&error) || health::is_card_lost(&error) => return Err(error),
+            Ok(_) => {}
+            Err(error) if nvml.has_failed(address) => return Err(error),
             // A card without ECC may refuse before it looks, so ask for something that all have.
-            Err(_) => raw::memory(&device).err().filter(health::is_card_lost).map_or(Ok(()), Err)?,
+            Err(_) => card.ask("memory", raw::memory).err().filter(|_| nvml.has_failed(address)).map_or(Ok(()), Err)?,
         }
         let known = survey.cards.get(&address).map(|facts| facts.mig_enabled);
-        self.surveyed.take_if(|_| survey::mig_enabled(&device).is_some_and(|now| Some(now) != known));
+        self.surveyed.take_if(|_| survey::mig_enabled(card).is_some_and(|now| Some(now) != known));
         Ok(())
     }
 
-    /// At once, since a later call of this round may hang.
-    fn report(&self, fault: Option<Fault>) {
-        let faults = &mut lock(&self.learnt).faults;
-        faults.extend(fault.filter(|fault| !faults.contains(fault)));
+    /// At once, since a later call of this round may hang. What passes by itself is never kept.
+    fn report(&self, address: PciAddress, instance: Option<u32>, symptom: Symptom) {
+        if let Some(fault) = self.rules.fault(symptom).filter(|fault| fault.remedy != Remedy::Wait) {
+            lock(&self.learnt).report(CardFault { address, instance, fault });
+        }
     }
 
     pub(super) fn processes(&self, targets: &[Target]) -> Samples {
         let survey = lock(&self.learnt).survey.clone();
         let ask = |&(address, slice): &Target| {
-            let card = self.library.as_ref()?.device(address).ok()?;
-            let device = match slice {
+            let card = self.connection.as_ref()?.card(address).ok()?;
+            let gpu = match slice {
                 Some(instance) => sample::slice_of(&card, survey.cards.get(&address)?, instance)?,
                 None => card,
             };
-            Some(((address, slice), Sample { processes: sample::processes(&device), ..Sample::default() }))
+            Some(((address, slice), Sample { processes: sample::processes(&gpu), ..Sample::default() }))
         };
         targets.iter().filter_map(ask).collect()
     }

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 
 use nvml_wrapper::Device;
 use nvml_wrapper::enum_wrappers::device::{TemperatureThreshold, TopologyLevel};
-use nvml_wrapper::error::NvmlError;
 
-use super::raw::{self, Library};
+use super::connection::{Connection, Error, Handle};
+use super::raw;
 use crate::gpu::nvidia::{Card, Instance};
 use crate::gpu::{mib, pairs, score};
 use crate::model::{GpuId, PciAddress};
 
 /// `NVML_NVLINK_MAX_LINKS` of the newest drivers. A card refuses the numbers that it does not have.
 const MAX_LINKS: u32 = 36;
+/// No card has more than 7, and a faulty one can claim any number.
+const MAX_SLICES: u32 = 64;
 
 #[derive(Clone, Default, PartialEq)]
 pub(in crate::gpu) struct Survey {
@@ -26,6 +28,8 @@ pub(in crate::gpu) struct Facts {
     pub uuid: Option<GpuId>,
     pub model: Option<String>,
     pub memory_mib: Option<u64>,
+    /// It has no memory of its own, as a GB10.
+    pub uses_host_memory: bool,
     pub slowdown_celsius: Option<u32>,
     pub shutdown_celsius: Option<u32>,
     pub mig_enabled: bool,
@@ -52,75 +56,87 @@ pub(in crate::gpu) struct Link {
 
 impl Survey {
     /// This one, brought up to date. What the library does not say now stays as it was.
-    pub(super) fn renewed(&self, library: &Library, cards: &[Card]) -> Self {
+    pub(super) fn renewed(&self, nvml: &Connection, cards: &[Card]) -> Self {
         let mut survey = self.clone();
         let mut reached = Vec::new();
         for card in cards {
-            let Ok(device) = library.device(card.address) else { continue };
-            let uuid = device.uuid();
-            if matches!(uuid, Err(NvmlError::GpuLost)) {
+            let Ok(handle) = nvml.card(card.address) else { continue };
+            let uuid = uuid(&handle);
+            if uuid.is_none() && nvml.has_failed(card.address) {
                 continue;
             }
-            let uuid = uuid.ok().map(GpuId::new);
             let same = |old: &&Facts| uuid.is_none() || old.uuid.is_none() || old.uuid == uuid;
             let old = self.cards.get(&card.address).filter(same).cloned().unwrap_or_default();
-            survey.cards.insert(card.address, facts(&device, card, uuid, old));
-            reached.push((card.address, Ends::of(&device), device));
+            survey.cards.insert(card.address, facts(&handle, card, uuid, old));
+            reached.push((card.address, Ends::of(&handle), handle));
         }
         reached.sort_by_key(|(address, ..)| *address);
         for (a, b) in pairs(reached.len()) {
-            let ((here, near, device), (there, far, _)) = (&reached[a], &reached[b]);
-            let pci = library.device(*there).and_then(|other| device.topology_common_ancestor(other)).ok();
+            let ((here, near, card), (there, far, _)) = (&reached[a], &reached[b]);
+            // Either card could be the one that this call finds lost, so a card that is known to be is not asked about.
+            let pci = (!nvml.has_failed(*there)).then(|| pci_path(card, *there)).flatten();
             let direct = near.peers.iter().filter(|peer| *peer == there).count() as u32;
-            let link = Link { pci: pci.map(pci_score), nvlinks: direct + near.switches.min(far.switches) };
-            survey.links.insert((*here, *there), link);
+            survey.links.insert((*here, *there), Link { pci, nvlinks: direct + near.switches.min(far.switches) });
         }
         survey
     }
 }
 
 /// `None` if the card does not say.
-pub(super) fn mig_enabled(device: &Device) -> Option<bool> {
-    match device.mig_mode() {
-        Ok(mode) => Some(mode.current != 0),
-        Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_)) => Some(false),
-        Err(_) => None,
+pub(super) fn mig_enabled(card: &Handle) -> Option<bool> {
+    match card.ask("MIG mode", |device| Ok(device.mig_mode()?.current)) {
+        Ok(mode) => Some(mode != 0),
+        Err(error) => error.is_unsupported().then_some(false),
     }
 }
 
-fn facts(device: &Device, card: &Card, uuid: Option<GpuId>, old: Facts) -> Facts {
-    let mig_enabled = mig_enabled(device).unwrap_or(old.mig_enabled || card.is_divided);
+fn facts(handle: &Handle, card: &Card, uuid: Option<GpuId>, old: Facts) -> Facts {
+    let mig_enabled = mig_enabled(handle).unwrap_or(old.mig_enabled || card.is_divided);
+    let threshold = |question: &str, kind| handle.ask(question, |device| device.temperature_threshold(kind)).ok();
+    let (model, size) = (handle.ask("name", Device::name).ok().or(old.model), size(handle));
     Facts {
         uuid: uuid.or(old.uuid),
-        model: device.name().ok().or(old.model),
-        memory_mib: size(device).or(old.memory_mib),
-        slowdown_celsius: device.temperature_threshold(TemperatureThreshold::Slowdown).ok().or(old.slowdown_celsius),
-        shutdown_celsius: device.temperature_threshold(TemperatureThreshold::Shutdown).ok().or(old.shutdown_celsius),
+        uses_host_memory: size == Err(Error::NOT_SUPPORTED) && is_on_processor(handle, model.as_deref()),
+        model,
+        memory_mib: size.ok().or(old.memory_mib),
+        slowdown_celsius: threshold("slowdown temperature", TemperatureThreshold::Slowdown).or(old.slowdown_celsius),
+        shutdown_celsius: threshold("shutdown temperature", TemperatureThreshold::Shutdown).or(old.shutdown_celsius),
         mig_enabled,
-        slices: if mig_enabled { slices(device, card, &old.slices) } else { Vec::new() },
+        slices: if mig_enabled { slices(handle, card, &old.slices) } else { Vec::new() },
     }
 }
 
-fn size(device: &Device) -> Option<u64> {
-    raw::memory(device).ok().map(|(total, _)| mib(total))
+/// Such a GPU uses the processor's page tables. Older drivers do not say so, and leave only the name.
+fn is_on_processor(card: &Handle, model: Option<&str>) -> bool {
+    card.ask("shares page tables", raw::shares_page_tables) == Ok(true)
+        || model.is_some_and(|model| model.split_whitespace().any(|word| ["GB10", "Thor"].contains(&word)))
 }
 
-fn slices(device: &Device, card: &Card, old: &[Slice]) -> Vec<Slice> {
+/// A card in trouble can give question marks here too.
+fn uuid(gpu: &Handle) -> Option<GpuId> {
+    gpu.ask("uuid", Device::uuid).ok().filter(|uuid| !uuid.is_empty() && !uuid.contains('?')).map(GpuId::new)
+}
+
+fn size(gpu: &Handle) -> Result<u64, Error> {
+    gpu.ask("memory", raw::memory).map(|memory| mib(memory.total))
+}
+
+fn slices(handle: &Handle, card: &Card, old: &[Slice]) -> Vec<Slice> {
     // A slice that NVML will not speak of now is kept while the driver's files show it.
     let kept = old.iter().filter(|slice| card.instances.contains(&slice.instance));
     let mut slices: BTreeMap<_, _> = kept.map(|slice| (slice.instance, slice.clone())).collect();
     // The count is the most that there could be, and any index below it may be unused.
-    for index in 0..device.mig_device_count().unwrap_or(0) {
-        let Ok(slice) = device.mig_device_by_index(index) else { continue };
-        let Ok(instance) = raw::instance(&slice) else { continue };
+    for index in 0..handle.ask("most slices", Device::mig_device_count).unwrap_or(0).min(MAX_SLICES) {
+        let Ok(slice) = handle.slice(index) else { continue };
+        let Ok(instance) = slice.ask("instance", raw::instance) else { continue };
         let old = slices.remove(&instance);
         let uuid = match &old {
             // It may have been granted under the id that it has.
             Some(Slice { uuid: None, .. }) => None,
-            _ => slice.uuid().ok().map(GpuId::new).or_else(|| old.as_ref()?.uuid.clone()),
+            _ => uuid(&slice).or_else(|| old.as_ref()?.uuid.clone()),
         };
-        let model = slice.name().ok().or_else(|| old.as_ref()?.model.clone());
-        let memory_mib = size(&slice).or_else(|| old.as_ref()?.memory_mib);
+        let model = slice.ask("name", Device::name).ok().or_else(|| old.as_ref()?.model.clone());
+        let memory_mib = size(&slice).ok().or_else(|| old.as_ref()?.memory_mib);
         slices.insert(instance, Slice { instance, index, uuid, model, memory_mib });
     }
     slices.into_values().collect()
@@ -134,21 +150,34 @@ struct Ends {
 }
 
 impl Ends {
-    fn of(device: &Device) -> Self {
+    fn of(card: &Handle) -> Self {
         let mut ends = Self::default();
-        for number in 0..MAX_LINKS {
-            let link = device.link_wrapper_for(number);
-            if !link.is_active().unwrap_or(false) {
+        for n in 0..MAX_LINKS {
+            if card.ask(format_args!("link {n} is up"), |device| device.link_wrapper_for(n).is_active()) != Ok(true) {
                 continue;
             }
-            if raw::leads_to_switch(device, number).unwrap_or(false) {
+            if card.ask(format_args!("link {n} leads to a switch"), |device| raw::leads_to_switch(device, n))
+                == Ok(true)
+            {
                 ends.switches += 1;
-            } else {
-                ends.peers.extend(link.remote_pci_info().ok().and_then(|end| end.bus_id.parse::<PciAddress>().ok()));
+                continue;
             }
+            let peer = |device: &Device| Ok(device.link_wrapper_for(n).remote_pci_info()?.bus_id);
+            let peer = card.ask(format_args!("link {n} leads to"), peer);
+            ends.peers.extend(peer.ok().and_then(|address| address.parse::<PciAddress>().ok()));
         }
         ends
     }
+}
+
+/// The score of the path over PCIe to another card.
+fn pci_path(card: &Handle, other: PciAddress) -> Option<u32> {
+    let score = |device: &Device| {
+        // The other card's troubles are not this one's.
+        let Ok(other) = device.nvml().device_by_pci_bus_id(other.to_string()) else { return Ok(None) };
+        Ok(Some(pci_score(device.topology_common_ancestor(other)?)))
+    };
+    card.ask(format_args!("PCIe score with {other}"), score).ok()?
 }
 
 fn pci_score(level: TopologyLevel) -> u32 {

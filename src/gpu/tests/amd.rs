@@ -111,6 +111,24 @@ fn an_uncorrectable_error_is_a_fault_of_its_package_once() {
 }
 
 #[test]
+fn the_error_counters_of_an_mi300_are_read_and_a_pause_in_them_is_no_new_error() {
+    let machine = Machine::from_fixture("amd");
+    let hardware = hardware(&machine);
+    let after = |file: &str, text: &str| {
+        machine.write(format!("sys/bus/pci/devices/0000:26:00.0/ras/{file}"), text);
+        faults(look(&hardware)).remove(1)
+    };
+    assert_eq!(after("aca_umc", "ue: 0\nce: 40\nde: 2\n"), "");
+    assert_eq!(after("aca_umc", "ue: 3\nce: 40\nde: 2\n"), "uncorrectable memory errors: 3 since the driver started");
+    assert_eq!(
+        after("aca_gfx", "ue: 1\nce: 0\n"),
+        "uncorrectable errors outside its memory: 1 since the driver started"
+    );
+    assert_eq!(after("aca_gfx", "Query currently inaccessible\n"), "");
+    assert_eq!(after("aca_gfx", "ue: 1\nce: 0\n"), "");
+}
+
+#[test]
 fn a_kernel_whose_kfd_may_ignore_the_fence_is_named_where_there_is_an_amd_gpu() {
     for (fixture, release, is_named) in [
         ("amd", "4.18.0-553.el8", true),

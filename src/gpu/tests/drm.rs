@@ -1,6 +1,7 @@
 //! Intel's and other DRM and accel devices.
 
 use super::*;
+use crate::model::GpuKind::{Dedicated, Integrated, Virtual};
 use crate::model::Vendor;
 
 #[test]
@@ -13,6 +14,8 @@ fn whatever_computes_is_a_gpu_and_a_display_adapter_is_left_open() {
     assert_eq!((found.gpus[0].numa_node, found.gpus[4].numa_node), (None, Some(1)));
     assert_eq!(listed(&found.classes.exempt), "226:0 226:5");
     assert_eq!(found.warnings, []);
+    let kinds: Vec<_> = found.gpus.iter().map(|gpu| gpu.kind).collect();
+    assert_eq!(kinds, [Virtual, Virtual, Dedicated, Dedicated, Dedicated, Integrated]);
 }
 
 #[test]

@@ -59,7 +59,7 @@ fn a_divided_card_is_never_offered_whole() {
     let machine = Machine::nvidia(&[0]);
     machine.divide(0, 0, &[]);
     let found = hardware(&machine).discover();
-    assert!(found.gpus.is_empty() && warns(&found, "gpu_skipped", "MIG mode with no slice"));
+    assert!(found.gpus[0].lacks_slices && warns(&found, "mig_without_slices", &address(0)));
 }
 
 #[test]
@@ -80,10 +80,11 @@ fn processes_and_confined_faults_belong_to_their_slices() {
     let hardware = hardware(&machine);
     machine.add(format_args!("{}/2", address(0)), "compute 4200000 50");
     assert_eq!(users(look(&hardware)), [vec![], vec![], vec![(4_200_000, Some(50))], vec![]]);
-    machine.add(address(0), format_args!("event {} 94 2", machine::XID));
-    assert_eq!(faults(look(&hardware)), ["", "XID 94", "XID 94", ""]);
+    let struck = || faults(look(&hardware)).iter().map(|fault| fault.starts_with("XID 95")).collect::<Vec<_>>();
+    machine.add(address(0), format_args!("event {} 95 2", machine::XID));
+    assert_eq!(struck(), [false, true, true, false]);
     machine.add(address(0), format_args!("event {} 95", machine::XID));
-    assert_eq!(faults(look(&hardware)), ["XID 95", "XID 95", "XID 95", ""]);
+    assert_eq!(struck(), [true, true, true, false]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 mod amd;
 mod declared;
 mod drm;
+mod health;
 #[path = "../../../tests/hardware/machine.rs"]
 mod machine;
 mod mig;
@@ -63,7 +64,11 @@ fn warns(inventory: &Inventory, code: &str, detail: &str) -> bool {
 
 /// For each GPU in order, its fault.
 fn faults((inventory, readings): (Inventory, Readings)) -> Vec<String> {
-    inventory.gpus.iter().map(|gpu| readings[&gpu.id].fault.clone().unwrap_or_default()).collect()
+    inventory
+        .gpus
+        .iter()
+        .map(|gpu| readings[&gpu.id].fault.clone().map(|fault| fault.detail).unwrap_or_default())
+        .collect()
 }
 
 /// For each GPU in order, its processes and their memory.

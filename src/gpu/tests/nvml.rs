@@ -2,6 +2,7 @@
 
 use super::machine::{self, NO_PROCESS as STRANGER, address, uuid};
 use super::*;
+use crate::model::{Health, Reading};
 
 #[test]
 fn a_card_is_found_by_its_address_whatever_its_minor() {
@@ -55,9 +56,9 @@ fn processes_decide_who_uses_a_card_and_ask_sees_them_at_once() {
 }
 
 #[test]
-fn a_long_list_of_processes_reads_the_same_with_either_length_of_entry() {
+fn a_long_list_of_processes_reads_the_same_from_every_series_of_drivers() {
     let listed: Vec<_> = (0..100).map(|n| (STRANGER + n, Some(u64::from(n)))).collect();
-    for version in [machine::VERSION, machine::EARLY_535] {
+    for version in [machine::VERSION, machine::EARLY_535, machine::OLD_470] {
         let machine = Machine::nvidia(&[0]);
         machine.load_driver(version);
         machine.install_library(version);
@@ -79,13 +80,13 @@ fn only_a_fault_of_the_card_is_reported_and_only_once() {
     let machine = Machine::nvidia(&[0, 1, 2, 3]);
     let hardware = hardware(&machine);
     assert_eq!(faults(look(&hardware)), [""; 4]);
-    for (card, xid) in machine::HARMLESS_XIDS.map(|xid| (0, xid)).into_iter().chain([(1, 31), (1, 74)]) {
+    for (card, xid) in machine::harmless_xids().map(|xid| (0, xid)).chain([(1, 31), (1, 74)]) {
         machine.add(address(card), format_args!("event {} {xid}", machine::XID));
     }
     machine.add(address(2), format_args!("event {} 0", machine::DOUBLE_BIT_ERROR));
     machine.set(address(3), "ecc 1");
     let counted = "uncorrectable memory errors: 1 since the driver started";
-    assert_eq!(faults(look(&hardware)), ["", "XID 74", "an uncorrectable memory error", counted]);
+    assert_eq!(faults(look(&hardware)), ["", "XID 74: an NVLink error", "an uncorrectable memory error", counted]);
     assert_eq!(faults(look(&hardware)), [""; 4]);
 }
 
@@ -98,7 +99,7 @@ fn a_card_that_refuses_events_does_not_cost_the_others_theirs() {
     for card in [0, 2] {
         machine.add(address(card), format_args!("event {} 79", machine::XID));
     }
-    assert_eq!(faults(look(&hardware)), ["XID 79", "", "XID 79"]);
+    assert_eq!(faults(look(&hardware)), ["XID 79: it has fallen off the bus", "", "XID 79: it has fallen off the bus"]);
 }
 
 #[test]
@@ -128,7 +129,7 @@ fn a_fault_seen_just_before_a_hang_is_not_lost() {
     assert_eq!(readings[&found.gpus[0].id].temperature_celsius, None);
     eventually(|| !hardware.can_ask());
     assert!(hardware.ask(&found.gpus).is_empty());
-    assert_eq!(faults((found, readings)), ["XID 119"]);
+    assert!(faults((found, readings))[0].starts_with("XID 119"));
     machine.unset("driver", "hang");
     eventually(|| hardware.discover() == before && hardware.can_ask());
 }
@@ -140,4 +141,42 @@ fn a_library_that_is_absent_is_named() {
     let found = Hardware::new(&settings).unwrap().discover();
     assert!(warns(&found, "nvml_unavailable", machine.library().to_str().unwrap()), "{:?}", found.warnings);
     assert_eq!(found.gpus.len(), 4);
+}
+
+#[test]
+fn an_impossible_reading_is_unknown() {
+    let machine = Machine::nvidia(&[0, 1]);
+    for fact in ["use 101", "temperature 4294967 65535 255", "memory 81559 81560", &format!("compute {STRANGER} 99999")]
+    {
+        machine.set(address(0), fact);
+    }
+    machine.set(address(1), "memory 4294967295 1");
+    let (found, readings) = look(&hardware(&machine));
+    let Reading {
+        utilization_percent, temperature_celsius, slowdown_celsius, shutdown_celsius, memory_used_mib, ..
+    } = readings[&found.gpus[0].id];
+    assert_eq!([utilization_percent, temperature_celsius, slowdown_celsius, shutdown_celsius], [None; 4]);
+    assert_eq!((memory_used_mib, found.gpus[1].memory_mib), (None, None));
+    assert_eq!(users((found, readings))[0], [(STRANGER, None)]);
+}
+
+#[test]
+fn a_driver_that_has_dropped_the_deprecated_calls_is_asked_by_the_new_ones() {
+    let machine = Machine::nvidia(&[0]);
+    machine.add("driver", format_args!("fail nvmlDeviceGetTemperature {}", machine::NO_SUCH_FUNCTION));
+    machine.add("driver", "fail nvmlDeviceGetGpuFabricInfo 26");
+    machine.set(address(0), "fabric 2 0");
+    let reading = look(&hardware(&machine)).1.pop_first().unwrap().1;
+    assert!(reading.temperature_celsius == Some(31) && matches!(reading.health, Health::Unfit(_)));
+}
+
+#[test]
+fn only_a_gpu_on_the_processor_is_given_the_hosts_memory() {
+    let machine = Machine::nvidia(&[0, 1, 2]);
+    machine.write("proc/meminfo", "MemTotal: 1048576 kB\n");
+    (0..3).for_each(|card| machine.unset(address(card), "memory"));
+    machine.set(address(1), "name NVIDIA GB10");
+    machine.set(address(2), "addressing 2");
+    let sizes: Vec<_> = hardware(&machine).discover().gpus.iter().map(|gpu| gpu.memory_mib).collect();
+    assert_eq!(sizes, [None, Some(1024), Some(1024)]);
 }

@@ -51,7 +51,7 @@ impl Hooks<'_> {
 
     /// The lines that Slurm is to read from the TaskProlog.
     pub(crate) fn task_prolog(&self) -> Result<Vec<String>> {
-        let unset = task::BY_ORDINAL.map(|name| format!("unset {name}"));
+        let unset = crate::model::GPU_MASKS.map(|name| format!("unset {name}"));
         let export = task::environment(self.node)?.into_iter().map(|(name, value)| format!("export {name}={value}"));
         Ok(unset.into_iter().chain(export).collect())
     }

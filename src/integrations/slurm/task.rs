@@ -13,7 +13,7 @@ use crate::process;
 use crate::wire::{CgroupVersion, DeviceNumber};
 
 /// Slurm sets these for every vendor at once, by numbers that may be wrong behind a fence.
-pub(super) const BY_ORDINAL: [&str; 4] =
+const BY_ORDINAL: [&str; 4] =
     ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL"];
 
 /// The environment of this process's task, if it is behind its job's fence.
@@ -63,6 +63,10 @@ fn choose(visible: &[usize], numbers: &[usize], bound: &[usize], version: Cgroup
 /// place in the allocation.
 fn narrowed(mut env: BTreeMap<String, String>, chosen: &[(usize, usize)]) -> BTreeMap<String, String> {
     for (name, value) in &mut env {
+        // HIP counts among the GPUs that ROCR's variable has left.
+        if name == "HIP_VISIBLE_DEVICES" && !value.is_empty() {
+            *value = (0..chosen.len()).map(|ordinal| ordinal.to_string()).collect::<Vec<_>>().join(",");
+        }
         let by_ordinal = BY_ORDINAL.contains(&name.as_str());
         if !by_ordinal && (name != "NVIDIA_VISIBLE_DEVICES" || value == "void") {
             continue;
@@ -90,6 +94,12 @@ mod tests {
         }
         assert_eq!(choose(&[0, 1], &[1, 2], &[1], CgroupVersion::V1), [(1, 1)]);
         assert_eq!(choose(&[0, 1], &[1, 2], &[1], CgroupVersion::V2), [(0, 0)]);
+    }
+
+    #[test]
+    fn hip_counts_among_the_gpus_that_rocr_leaves_a_task() {
+        let env = ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"].map(|name| (name.to_owned(), "0,1,2".to_owned()));
+        assert_eq!(narrowed(env.into(), &[(1, 1), (2, 2)]).into_values().collect::<Vec<_>>(), ["0,1", "1,2"]);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The metrics that add up over the agent's run.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -18,7 +18,7 @@ use tower::ServiceExt;
 use super::Labels;
 use crate::agent::{Agent, Change, Snapshot};
 use crate::api::Api;
-use crate::model::{AllocationId, Code, GpuId, Phase, Record};
+use crate::model::{AllocationId, Card, Code, GpuId, Phase, Reading, Record};
 use crate::wire::word;
 
 pub(in crate::api) struct Counts {
@@ -45,7 +45,21 @@ impl Seen {
 }
 
 fn faulty(snapshot: &Snapshot) -> HashSet<GpuId> {
-    snapshot.ledger.stock().cards.iter().filter(|card| card.fault.is_some()).map(|card| card.gpu.id.clone()).collect()
+    snapshot.ledger.stock().cards.iter().filter(|card| card.is_unhealthy()).map(|card| card.gpu.id.clone()).collect()
+}
+
+/// By card, since an XID is seldom of one MIG slice.
+fn xids(snapshot: &Snapshot) -> Family<Labels, Counter> {
+    let cards: BTreeMap<&GpuId, &Reading> = (snapshot.ledger.stock().cards.iter())
+        .filter_map(|Card { gpu, .. }| Some((gpu.parent.as_ref().unwrap_or(&gpu.id), snapshot.readings.get(&gpu.id)?)))
+        .collect();
+    let family = Family::<Labels, Counter>::default();
+    for (card, reading) in cards {
+        for (xid, count) in &reading.xids {
+            family.get_or_create(&vec![("gpu", card.to_string()), ("xid", xid.to_string())]).inc_by(*count);
+        }
+    }
+    family
 }
 
 impl Counts {
@@ -75,6 +89,7 @@ impl Counts {
         registry.register("refusals", "Failed requests, by code", self.refusals.clone());
         registry.register("releases", "Ended allocations, by reason", self.releases.clone());
         registry.register("gpu_faults", "Times that a GPU became unhealthy", self.faults.clone());
+        registry.register("gpu_xids", "XID errors of NVIDIA cards, whether or not they withheld one", xids(snapshot));
         registry.register("repairs", "Differences from the kernel, mended", ConstCounter::new(snapshot.repairs));
     }
 

@@ -5,8 +5,8 @@
  *   warnings: {detail: string}[]}} NodeReport
  * @typedef {{id: string, index: number, model: string?, memory_mib: number?, memory_used_mib: number?,
  *   utilization_percent: number?, temperature_celsius: number?, idle_since: string?, available: boolean,
- *   allocations: string[], withheld: {reason: string, detail: string?}[],
- *   processes: {pid: number, user: string?, allocation: string?}[]}} Gpu
+ *   allocations: string[], withheld: {reason: string, detail: string?, fix?: string}[],
+ *   processes: {pid: number, user: string?, allocation: string?, only_draws?: boolean}[]}} Gpu
  * @typedef {{gpu_count?: number, gpu_ids?: string[], model?: string, min_gpu_memory_mib?: number,
  *   share_mib?: number, labels?: Record<string, string>}} Wish
  * @typedef {{id: string, state: string, owner: string?, request: Wish, gpus: {id: string}[], created_at: string,

@@ -29,10 +29,11 @@ export function drawGpus({ gpus, live }) {
 function tile(gpu, live) {
   const [tone, word] = stateOf(gpu);
   const holders = gpu.allocations.flatMap((id) => live.get(id) ?? []);
-  const strays = gpu.processes.filter(({ allocation }) => !gpu.allocations.includes(allocation ?? ""));
+  const strays = gpu.processes.filter((one) => !one.only_draws && !gpu.allocations.includes(one.allocation ?? ""));
   const reasons = gpu.withheld.filter(({ reason, detail }) => reason !== "busy" && (detail || reason !== word));
   const notes = [
     ...reasons.map(({ reason, detail }) => [reason !== word && reason, detail].filter(Boolean).join(": ")),
+    ...reasons.flatMap(({ fix }) => (fix ? [`To fix it: ${fix}`] : [])),
     ...strays.map(({ pid, user }) => `stray: pid ${pid} of ${user ?? "an unknown user"}`),
   ];
   const heat = gpu.temperature_celsius !== null && `${gpu.temperature_celsius} °C`;
