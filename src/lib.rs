@@ -21,8 +21,27 @@
 //! interface. The `utoipa` traits on the types serve the agent's OpenAPI document, and may change.
 
 #![warn(missing_docs)]
-#![allow(dead_code, unused_imports, reason = "the binary uses the private rest, and its build finds what neither uses")]
 
+mod agent;
+mod api;
+mod cli;
 pub mod client;
+mod config;
+mod doctor;
+mod fence;
+mod gpu;
+mod integrations;
+mod ledger;
 mod model;
+mod placement;
+mod process;
+mod store;
+#[cfg(test)]
+mod testing;
 pub mod wire;
+
+/// The `gpufence` binary's entry point. It is no part of the library's interface.
+#[doc(hidden)]
+pub fn main() -> std::process::ExitCode {
+    cli::main()
+}
