@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::socket::{getsockopt, sockopt};
-use prost::Message;
 use tokio::runtime::Handle;
-use tonic::transport::Endpoint;
-use tonic_prost::ProstCodec;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Response, Status};
 
-use super::protocol::{self, Assigned, Pods, Registration};
+use super::protocol::pod_resources_lister_client::PodResourcesListerClient;
+use super::protocol::registration_client::RegistrationClient;
+use super::protocol::{self, Assigned, Pods, RegisterRequest};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 /// The kubelet's `--root-dir` does not move it.
@@ -48,32 +49,27 @@ impl Kubelet {
     }
 
     pub(super) fn register(&self, resource: &str) -> Result<()> {
-        let request = Registration {
+        let request = RegisterRequest {
             version: protocol::VERSION.into(),
             socket: PLUGIN_SOCKET.into(),
             resource: resource.into(),
             options: Some(protocol::OPTIONS),
         };
-        self.call(&registration_socket(), protocol::REGISTER, request).context("cannot register")
+        let register = async |channel| RegistrationClient::new(channel).register(request).await;
+        self.call(&registration_socket(), register).context("cannot register")
     }
 
     /// The devices of the pods that have not ended, of every plugin.
     pub(super) fn assigned(&self) -> Result<Vec<Assigned>> {
-        let Pods { pods } = self.call(&self.pod_resources, protocol::LIST_PODS, ()).context("cannot list the pods")?;
+        let list = async |channel| PodResourcesListerClient::new(channel).list(()).await;
+        let Pods { pods } = self.call(&self.pod_resources, list).context("cannot list the pods")?;
         Ok(pods.into_iter().flat_map(|pod| pod.containers).flat_map(|container| container.assigned).collect())
     }
 
-    fn call<Q, A>(&self, socket: &Path, method: &'static str, request: Q) -> Result<A>
-    where
-        Q: Message + 'static,
-        A: Message + Default + 'static,
-    {
+    fn call<A>(&self, socket: &Path, method: impl AsyncFnOnce(Channel) -> Result<Response<A>, Status>) -> Result<A> {
         let exchange = async {
             let channel = Endpoint::from_shared(format!("unix:{}", socket.display()))?.connect().await?;
-            let mut client = tonic::client::Grpc::new(channel);
-            client.ready().await?;
-            let answer = client.unary(tonic::Request::new(request), method.parse()?, ProstCodec::default()).await;
-            answer.map(tonic::Response::into_inner).map_err(|status| anyhow::anyhow!("{}", status.message()))
+            method(channel).await.map(Response::into_inner).map_err(|status| anyhow::anyhow!("{}", status.message()))
         };
         let answer = self.runtime.block_on(async { tokio::time::timeout(PATIENCE, exchange).await? });
         answer.with_context(|| format!("the kubelet at {}", socket.display()))

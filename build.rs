@@ -1,0 +1,12 @@
+//! Generates the Rust code for the kubelet's protocol. `protox` reads the files, so no `protoc` is needed.
+
+const FOLDER: &str = "src/integrations/kubelet";
+const FILES: [&str; 2] = ["device_plugin.proto", "pod_resources.proto"];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    for file in FILES {
+        println!("cargo::rerun-if-changed={FOLDER}/{file}");
+    }
+    let descriptors = protox::compile(FILES, [FOLDER])?;
+    Ok(tonic_prost_build::configure().use_arc_self(true).btree_map(".").compile_fds(descriptors)?)
+}
