@@ -13,7 +13,7 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use tokio::net::unix::UCred;
 use tokio_rustls::TlsAcceptor;
-use x509_parser::extensions::GeneralName;
+use webpki::EndEntityCert;
 
 use crate::agent::{Caller, blocking};
 use crate::config::{ApiClient, Config, Tls, TokenDigest};
@@ -139,13 +139,8 @@ fn local(peer: &UCred, name: &str, role: Role) -> Caller {
 
 /// The DNS and URI subject alternative names of a certificate.
 pub(super) fn names(certificate: &CertificateDer<'_>) -> Vec<String> {
-    let Ok((_, certificate)) = x509_parser::parse_x509_certificate(certificate) else { return Vec::new() };
-    let Ok(Some(extension)) = certificate.subject_alternative_name() else { return Vec::new() };
-    let text = |name: &GeneralName<'_>| match name {
-        GeneralName::DNSName(name) | GeneralName::URI(name) => Some((*name).to_owned()),
-        _ => None,
-    };
-    extension.value.general_names.iter().filter_map(text).collect()
+    let Ok(certificate) = EndEntityCert::try_from(certificate) else { return Vec::new() };
+    certificate.valid_dns_names().chain(certificate.valid_uri_names()).map(str::to_owned).collect()
 }
 
 fn acceptor(tls: &Tls, client_cas: &[CertificateDer<'static>]) -> Result<TlsAcceptor> {
