@@ -10,12 +10,13 @@ use clap::Args;
 
 use super::{output, simulate};
 use crate::client::{self, Builder, Client, DEFAULT_SOCKET};
+use crate::config;
 use crate::wire::Code;
 
 #[derive(Args)]
 #[command(next_help_heading = "Reaching the agent")]
 pub(super) struct Connection {
-    /// The agent's socket or URL [default: the local agent, or else a simulated one]
+    /// The agent's socket or URL [default: the local agent, or a simulated one if none is installed]
     #[arg(long, global = true, env = "GPUFENCE_AGENT", value_name = "SOCKET|URL")]
     agent: Option<String>,
     /// A file with the bearer token [default: $GPUFENCE_TOKEN]
@@ -41,11 +42,7 @@ impl Connection {
         let address = match self.agent.as_deref().filter(|address| !address.is_empty()) {
             Some(url) if url.contains("://") => url.to_owned(),
             Some(socket) => listening(socket.into())?,
-            None => listening(DEFAULT_SOCKET.into()).or_else(|error| {
-                // While the real agent restarts, a job must not get pretended GPUs instead.
-                let simulated = simulate::sockets().into_iter().filter(|_| !Path::new(DEFAULT_SOCKET).exists());
-                simulated.into_iter().find_map(|socket| listening(socket).ok()).ok_or(error)
-            })?,
+            None => local_agent()?,
         };
         Ok(self.builder(&address)?.build()?)
     }
@@ -69,6 +66,27 @@ impl Connection {
         }
         Ok(builder)
     }
+}
+
+/// Whether this host has a real agent, running or not. That agent's socket goes when it stops, but the socket's
+/// folder stays. Between a boot and its first start, only its settings are there.
+pub(super) fn is_agent_installed() -> bool {
+    let signs = Path::new(DEFAULT_SOCKET).parent().into_iter().chain([Path::new(config::DEFAULT_PATH)]);
+    signs.map(Path::try_exists).any(|exists| exists.unwrap_or(true))
+}
+
+fn local_agent() -> Result<String> {
+    listening(DEFAULT_SOCKET.into()).or_else(|error| {
+        match simulate::sockets().into_iter().find_map(|socket| listening(socket).ok()) {
+            None => Err(error),
+            // While the real agent restarts, a job must not get pretended GPUs instead.
+            Some(simulated) if is_agent_installed() => Err(output::hint(
+                error,
+                format!("start it with `sudo systemctl start gpufence`, or use the simulated one: --agent {simulated}"),
+            )),
+            Some(simulated) => Ok(simulated),
+        }
+    })
 }
 
 fn listening(socket: PathBuf) -> Result<String> {

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 
-use super::output;
+use super::{connect, output};
 use crate::config::Config;
 use crate::process;
 
@@ -96,7 +96,7 @@ fn own_folder(suffix: &str) -> Result<PathBuf> {
 
 pub(super) fn suggest(count: u32, socket: &Path, enforcing: bool) -> Result<()> {
     let program = std::env::args_os().next().map_or_else(|| "gpufence".into(), |name| name.display().to_string());
-    let flag = if sockets().iter().any(|known| known == socket) {
+    let flag = if !connect::is_agent_installed() && sockets().iter().any(|known| known == socket) {
         String::new()
     } else {
         format!(" --agent {}", socket.display())

@@ -7,6 +7,7 @@ mod access;
 mod api;
 mod attached;
 mod commands;
+mod fallback;
 mod faults;
 mod fences;
 mod limits;
