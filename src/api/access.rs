@@ -1,12 +1,11 @@
 //! From credentials to a caller and its role.
 
-use std::ffi::CString;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, header};
-use nix::unistd::{Group, Uid, User, geteuid, getgrouplist};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
@@ -15,10 +14,11 @@ use tokio::net::unix::UCred;
 use tokio_rustls::TlsAcceptor;
 use webpki::EndEntityCert;
 
-use crate::agent::{Caller, blocking};
+use super::local;
+use crate::agent::Caller;
 use crate::config::{ApiClient, Config, Tls, TokenDigest};
 use crate::model::{Code, Owner, Refusal, Role};
-use crate::process;
+use crate::process::users;
 
 /// What the kernel, or a TLS handshake, says of the other end of a connection.
 #[derive(Clone)]
@@ -35,7 +35,7 @@ pub(super) enum Peer {
 pub(super) struct Access {
     clients: Vec<ApiClient>,
     anonymous_read: bool,
-    group: String,
+    group: Arc<str>,
     pub tls: Option<TlsAcceptor>,
     pub client_cas: Arc<[CertificateDer<'static>]>,
 }
@@ -51,49 +51,23 @@ impl Access {
             .next()
             .transpose()?
             .unwrap_or_default();
+        users::learn_group(&settings.users.group);
         Ok(Self {
             clients: api.clients.clone(),
             anonymous_read: api.anonymous_read,
-            group: settings.users.group.clone(),
+            group: settings.users.group.as_str().into(),
             tls: api.tls.as_ref().map(|tls| acceptor(tls, &client_cas)).transpose()?,
             client_cas: client_cas.into(),
         })
     }
 
-    pub(super) async fn caller(self: Arc<Self>, peer: &Peer, headers: &HeaderMap) -> Result<Caller, Refusal> {
+    pub(super) async fn caller(self: Arc<Self>, peer: &Peer, request: &Parts) -> Result<Caller, Refusal> {
         match peer {
-            // The user database may be remote and slow, and root must not depend on it.
-            Peer::Local(peer) if peer.uid() == 0 => Ok(local(peer, "root", Role::Admin)),
-            Peer::Local(peer) => {
-                let peer = *peer;
-                Ok(blocking(move || local(&peer, &process::user_name(peer.uid()), self.local_role(&peer))).await)
-            }
+            Peer::Local(peer) => local::caller(*peer, self.group.clone(), !request.method.is_safe()).await,
             Peer::Remote { names, verified_by } => {
                 let still_trusted = verified_by.iter().all(|authority| self.client_cas.contains(authority));
-                self.remote(if still_trusted { names } else { &[] }, headers)
+                self.remote(if still_trusted { names } else { &[] }, &request.headers)
             }
-        }
-    }
-
-    fn local_role(&self, peer: &UCred) -> Role {
-        if peer.uid() == geteuid().as_raw() {
-            return Role::Admin;
-        }
-        let Ok(Some(group)) = Group::from_name(&self.group) else { return Role::Read };
-        // The database knows of a member who has not logged in again yet.
-        let listed = || {
-            let user = User::from_uid(Uid::from_raw(peer.uid())).ok()??;
-            Some(getgrouplist(&CString::new(user.name).ok()?, user.gid).ok()?.contains(&group.gid))
-        };
-        // A process can have groups that the database does not give its user, as a service's can.
-        let carried = || {
-            let status = process::status(peer.pid()? as u32)?;
-            Some(status.euid == peer.uid() && status.groups.contains(&group.gid.as_raw()))
-        };
-        if peer.gid() == group.gid.as_raw() || carried() == Some(true) || listed() == Some(true) {
-            Role::User
-        } else {
-            Role::Read
         }
     }
 
@@ -129,12 +103,8 @@ impl Access {
             None if names.is_empty() => return Err(refuse("send a bearer token or a client certificate")),
             None => return Err(refuse("no name of the client certificate is in api.clients")),
         };
-        Ok(Caller { owner, role, uid: None, pid: None })
+        Ok(Caller { owner, role, uid: None, pid: None, groups: Vec::new() })
     }
-}
-
-fn local(peer: &UCred, name: &str, role: Role) -> Caller {
-    Caller { owner: Owner::user(name), role, uid: Some(peer.uid()), pid: peer.pid().map(|pid| pid as u32) }
 }
 
 /// The DNS and URI subject alternative names of a certificate.

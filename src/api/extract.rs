@@ -37,7 +37,7 @@ impl FromRequestParts<Arc<Api>> for Call {
             return Err(Code::Forbidden.because("a write with an Origin header is refused"));
         }
         let (peer, seat) = parts.extensions.get::<(Peer, Arc<Seat>)>().expect("each connection has a peer");
-        let caller = api.access().caller(peer, &parts.headers).await?;
+        let caller = api.access().caller(peer, parts).await?;
         seat.claim(&caller.owner);
         Ok(Self { agent: api.agent()?.clone(), caller })
     }

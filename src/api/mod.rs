@@ -1,10 +1,12 @@
 //! HTTP in and out: who is calling, the routes, errors, the API's description, and heartbeats.
 
 mod access;
+mod background;
 mod connections;
 mod extract;
 mod heartbeat;
 mod listen;
+mod local;
 mod openapi;
 mod problem;
 mod routes;

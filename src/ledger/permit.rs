@@ -11,6 +11,9 @@ pub(crate) struct Caller {
     /// Known on the Unix socket only.
     pub uid: Option<u32>,
     pub pid: Option<u32>,
+    /// The gids that a local caller's process carries, and those that the name service lists for its user.
+    /// Root has only the gid of its process.
+    pub groups: Vec<u32>,
 }
 
 impl Caller {

@@ -42,7 +42,8 @@ fn ledger(quota: Quota) -> Ledger {
 }
 
 fn admit(ledger: &mut Ledger, n: usize, user: u8, request: Request, now: Now) -> Result<Phase, Code> {
-    let caller = Caller { owner: Owner::user(&user.to_string()), role: Role::User, uid: None, pid: None };
+    let caller =
+        Caller { owner: Owner::user(&user.to_string()), role: Role::User, uid: None, pid: None, groups: Vec::new() };
     let names = request.gpu_ids.clone();
     ledger.admit(id(n), &caller, request, names.as_deref(), Vec::new(), now).map_err(|refusal| refusal.code)?;
     Ok(ledger.record(&id(n)).unwrap().phase)

@@ -4,13 +4,14 @@ mod exit;
 pub(crate) mod launch;
 mod lock;
 mod slice;
+pub(crate) mod users;
 
 use std::io::Read;
 use std::path::PathBuf;
 
 use anyhow::Context;
 use nix::sys::signal::{self, Signal};
-use nix::unistd::{Pid, Uid, User};
+use nix::unistd::Pid;
 use procfs::process::{Process, Stat, StatFlags, Status};
 use procfs::{FromBufRead, ProcessCGroup, ProcessCGroups};
 
@@ -18,6 +19,7 @@ use crate::model::{CgroupVersion, Code, Pinned, Refusal};
 pub(crate) use exit::ended;
 pub(crate) use lock::lock;
 pub(crate) use slice::give_way;
+pub(crate) use users::user_name;
 
 /// A live process that a caller has named.
 pub(crate) struct Identity {
@@ -104,14 +106,9 @@ pub(crate) fn cgroup_of(pid: u32, version: CgroupVersion) -> anyhow::Result<Path
     Ok(found.with_context(|| format!("process {pid} has no cgroup beside the agent's"))?.pathname.into())
 }
 
-/// The name of a process's user. The user database may be remote, and slow.
+/// The name of a process's user, for display.
 pub(crate) fn user_of(pid: u32) -> Option<String> {
     status(pid).map(|status| user_name(status.ruid))
-}
-
-/// A user's name, or else the uid.
-pub(crate) fn user_name(uid: u32) -> String {
-    User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
 }
 
 /// Its `/proc/PID/status`, whatever bytes its name has.
@@ -150,6 +147,6 @@ mod tests {
             nix::sys::prctl::set_name(c"тренировка").unwrap();
             user_of(nix::unistd::gettid().as_raw() as u32)
         });
-        assert_eq!(thread.join().unwrap(), Some(user_name(Uid::current().as_raw())));
+        assert_eq!(thread.join().unwrap(), Some(user_name(nix::unistd::getuid().as_raw())));
     }
 }

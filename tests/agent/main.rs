@@ -13,6 +13,7 @@ mod fences;
 mod limits;
 mod mending;
 mod mock;
+mod names;
 mod non_utf8;
 mod probes;
 mod processes;

@@ -25,12 +25,12 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::unistd::{Uid, User};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use crate::model::{Code, Launch, Refusal, Stream};
+pub(crate) use super::users::find_user;
+use crate::model::{Launch, Stream};
 pub(crate) use supervisor::supervise;
 
 const EXIT: &str = "exit";
@@ -95,13 +95,6 @@ impl Waiting {
         };
         tokio::time::timeout(PATIENCE, converse).await.unwrap_or(Ok(Outcome::Running(None)))
     }
-}
-
-/// A user by name, or else by uid.
-pub(crate) fn find_user(name: &str) -> Result<User, Refusal> {
-    let by_uid = || User::from_uid(Uid::from_raw(name.parse().ok()?)).ok().flatten();
-    let user = User::from_name(name).ok().flatten().or_else(by_uid);
-    user.ok_or_else(|| Code::InvalidRequest.because(format!("the node has no user {name:?}")))
 }
 
 /// Makes the folder. Users can pass through it to their working folders, and list nothing.

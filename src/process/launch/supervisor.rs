@@ -15,8 +15,9 @@ use nix::sys::signal::SigSet;
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid};
 
-use super::{EXIT, Order, Outcome, command, find_user, inherited, log};
+use super::{EXIT, Order, Outcome, command, inherited, log};
 use crate::model::Stream;
+use crate::process::users;
 
 /// The exit code of a command that could not be started.
 const NOT_STARTED: i32 = 127;
@@ -83,7 +84,7 @@ fn wait_for_any() -> Option<(Pid, ExitStatus)> {
 /// Returns once the command has been executed, with its two outputs.
 #[allow(unsafe_code)]
 fn start(order: &Order) -> Result<(Pid, [PipeReader; 2])> {
-    let user = find_user(&order.launch.user)?;
+    let user = users::find_user_on_this_thread(&order.launch.user)?;
     let default_workdir = order.folder.join("work");
     if order.launch.workdir.is_none() {
         // A launch that failed may have staged files there, as another user.
