@@ -14,6 +14,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::socket::{setsockopt, sockopt};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio_io_timeout::TimeoutWriter;
@@ -22,8 +23,14 @@ use super::access::{self, Peer};
 use super::connections::{Connections, Pool, Seat};
 use super::{Api, routes};
 
-/// For a handshake, for the next request's headers, for its body, and for the reader of an answer.
+/// For a handshake, for the next request's headers, and for its body.
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+/// For the reader of an answer to make room for more.
+const READER_TIMEOUT: Duration = Duration::from_secs(30);
+/// A writer is woken only when much of its send buffer is free again: three quarters on a Unix socket, a third on
+/// TCP. With the default sizes, up to megabytes, a slow reader looks like one that has stopped. Linux doubles these.
+const UNIX_SEND_BUFFER: usize = 32 << 10;
+const TCP_SEND_BUFFER: usize = 128 << 10;
 
 pub(crate) struct Listeners {
     socket: UnixListener,
@@ -83,6 +90,7 @@ impl Server {
         loop {
             let Some((stream, _)) = accepted(listener.accept().await).await else { continue };
             let Ok(peer) = stream.peer_cred() else { continue };
+            let _ = setsockopt(&stream, sockopt::SndBuf, &UNIX_SEND_BUFFER);
             let seat = self.connections.admit(Pool::Local(peer.uid()));
             spawn_seated(seat.clone(), self.clone().converse(stream, Peer::Local(peer), seat));
         }
@@ -98,6 +106,7 @@ impl Server {
 
     async fn greet(self, stream: TcpStream, seat: Arc<Seat>) {
         let _ = stream.set_nodelay(true);
+        let _ = setsockopt(&stream, sockopt::SndBuf, &TCP_SEND_BUFFER);
         let access = self.api.access();
         let peer = |names: Vec<String>| Peer::Remote { names: names.into(), verified_by: access.client_cas.clone() };
         let Some(tls) = &access.tls else { return self.converse(stream, peer(Vec::new()), seat).await };
@@ -108,7 +117,7 @@ impl Server {
 
     async fn converse(self, stream: impl AsyncRead + AsyncWrite + Send + 'static, peer: Peer, seat: Arc<Seat>) {
         let mut stream = TimeoutWriter::new(stream);
-        stream.set_timeout(Some(PATIENCE));
+        stream.set_timeout(Some(READER_TIMEOUT));
         let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
             request.extensions_mut().insert((peer.clone(), seat.clone()));
             routes::counted(self.api.clone(), self.router.clone(), request)

@@ -44,6 +44,7 @@ pub(super) fn print(
 ) -> Result<()> {
     let mut log = when_ready(|| client.logs(id, stream, offset, follow))?;
     let (mut buffer, mut unfinished) = (vec![0; 1 << 16], Vec::new());
+    let mut asked_from = offset;
     loop {
         let bytes = match log.read(&mut buffer) {
             Ok(0) => return Ok(out.write_all(String::from_utf8_lossy(&unfinished).as_bytes())?),
@@ -51,6 +52,12 @@ pub(super) fn print(
             Err(_) if follow => {
                 std::thread::sleep(Duration::from_millis(200));
                 log = through_restarts(|| client.logs(id, stream, offset, follow))?;
+                continue;
+            }
+            // The agent drops a reader that has stopped, as this one does while a pager waits for a key.
+            Err(_) if offset > asked_from => {
+                asked_from = offset;
+                log = when_ready(|| client.logs(id, stream, offset, follow))?;
                 continue;
             }
             Err(cause) => return Err(client.cut_off(cause).into()),

@@ -12,7 +12,8 @@ use crate::wire::{self, AllocationId, Event, Stream};
 impl Client {
     /// A launched command's output, from the byte `offset`. With `follow`, it ends when the allocation is released.
     ///
-    /// A read fails when the agent goes away, or after the client's timeout in silence. Ask again from there.
+    /// A read fails when the agent goes away, after the client's timeout in silence, or when the agent has dropped
+    /// a reader that read nothing for 30 seconds. Ask again from there.
     pub fn logs(
         &self,
         id: &AllocationId,
