@@ -5,6 +5,7 @@ mod background;
 mod connections;
 mod extract;
 mod heartbeat;
+mod list;
 mod listen;
 mod local;
 mod openapi;
@@ -31,12 +32,18 @@ pub(crate) struct Api {
     agent: OnceLock<Agent>,
     access: RwLock<Arc<Access>>,
     counts: routes::Counts,
+    released: list::Released,
 }
 
 impl Api {
     pub(crate) fn new(settings: &Config) -> Result<Arc<Self>> {
         let access = RwLock::new(Arc::new(Access::new(settings)?));
-        Ok(Arc::new(Self { agent: OnceLock::new(), access, counts: routes::Counts::new() }))
+        Ok(Arc::new(Self {
+            agent: OnceLock::new(),
+            access,
+            counts: routes::Counts::new(),
+            released: list::Released::default(),
+        }))
     }
 
     pub(crate) fn open_for(&self, agent: Agent) {

@@ -1,7 +1,8 @@
 //! The records, and indexes that keep each decision's cost independent of their number.
 
+use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use imbl::{OrdMap, OrdSet};
@@ -19,6 +20,10 @@ pub(super) struct Book {
     pub records: OrdMap<AllocationId, Arc<Record>>,
     /// By serial.
     pub queue: OrdMap<u64, AllocationId>,
+    /// The keys of `queue`, collected when a reader first asks for a position in it.
+    pub queue_serials: Arc<OnceLock<Vec<u64>>>,
+    /// All records by serial. Those that were restored from cgroups can share one.
+    pub arrivals: OrdMap<u64, BTreeSet<AllocationId>>,
     /// Each holder's share in MiB; `None` is the whole GPU.
     pub holders: OrdMap<GpuId, OrdMap<AllocationId, Option<u64>>>,
     /// Own and attached cgroups.
@@ -87,6 +92,11 @@ impl Book {
         fn list<K: Ord + Clone, V: Clone>(map: &mut OrdMap<K, V>, key: &K, value: V, enter: bool) {
             let _ = if enter { map.insert(key.clone(), value) } else { map.remove(key) };
         }
+        let mut ids = self.arrivals.remove(&record.serial).unwrap_or_default();
+        let _ = if enter { ids.insert(record.id.clone()) } else { ids.remove(&record.id) };
+        if !ids.is_empty() {
+            self.arrivals.insert(record.serial, ids);
+        }
         if record.phase == Phase::Released {
             return;
         }
@@ -107,6 +117,7 @@ impl Book {
         }
         if record.phase == Phase::Queued {
             list(&mut self.queue, &record.serial, id.clone(), enter);
+            self.queue_serials = Arc::default();
             return;
         }
         let millicpus = (record.request.cpus.unwrap_or(0.0) * 1000.0).round() as i64;

@@ -104,6 +104,19 @@ impl Ledger {
         self.book.records.values()
     }
 
+    /// The records that arrived after the one with this serial, in order. Serials start at 1.
+    pub(crate) fn records_in_order_after(&self, serial: u64) -> impl Iterator<Item = &Arc<Record>> {
+        let later = self.book.arrivals.range((Bound::Excluded(serial), Bound::Unbounded));
+        later.flat_map(|(_, ids)| ids).filter_map(|id| self.record(id))
+    }
+
+    /// How many wait ahead of a record, if it is in the queue.
+    pub(crate) fn queue_position(&self, record: &Record) -> Option<usize> {
+        self.book.queue.get(&record.serial).filter(|id| **id == record.id)?;
+        let serials = self.book.queue_serials.get_or_init(|| self.book.queue.keys().copied().collect());
+        serials.binary_search(&record.serial).ok()
+    }
+
     /// Drops a released record, once the store has it.
     pub(crate) fn forget(&mut self, id: &AllocationId) {
         self.book.remove(id);

@@ -17,5 +17,6 @@ mod names;
 mod non_utf8;
 mod probes;
 mod processes;
+mod readers;
 mod recovery;
 mod tls;

@@ -1,21 +1,23 @@
 //! Allocations.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
+use axum::extract;
 use axum::http::StatusCode;
+use axum::response::Response;
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
 use crate::api::extract::{Body, Call, Query, Segment, invalid};
-use crate::api::view;
+use crate::api::{Api, list, view};
 use crate::model::{Phase, Record, Refusal};
 use crate::wire::{
     Access, Allocation, AllocationFilter, AllocationId, Allocations, Attach, DeviceCheck, Join, Release, Request,
     State, Verification,
 };
 
-const MAX_RELEASED_LISTED: usize = 1000;
 const MAX_WAIT_SECONDS: f64 = 3600.0;
 
 pub(super) type Answer = Result<(StatusCode, Json<Allocation>), Refusal>;
@@ -47,8 +49,9 @@ pub(super) async fn allocate(call: Call, Segment(id): Segment<AllocationId>, Bod
 #[utoipa::path(get, path = "/v1/allocations", tag = "allocations", params(AllocationFilter), responses((status = 200, description = "Those that fit", body = Allocations)))]
 pub(super) async fn list_allocations(
     call: Call,
+    extract::State(api): extract::State<Arc<Api>>,
     Query(filter): Query<AllocationFilter>,
-) -> Result<Json<Allocations>, Refusal> {
+) -> Result<Response, Refusal> {
     let pair = |label: &String| label.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned()));
     let labels: Vec<(String, String)> =
         filter.label.iter().map(pair).collect::<Option<_>>().ok_or_else(|| invalid("label must be key=value"))?;
@@ -61,14 +64,11 @@ pub(super) async fn list_allocations(
                 .is_none_or(|owner| record.owner.as_ref().is_some_and(|theirs| theirs.as_str() == owner))
             && labels.iter().all(|(key, value)| record.request.labels.get(key) == Some(value))
     };
-    let snapshot = call.agent.snapshot();
-    let allocations = if state == Some(State::Released) {
-        let records = call.agent.released(fits, MAX_RELEASED_LISTED).await?;
-        records.iter().rev().map(|record| view::allocation(&snapshot, record)).collect()
+    if state == Some(State::Released) {
+        api.released.list(call.agent, fits).await
     } else {
-        view::allocations(&snapshot, view::live(&snapshot).filter(|record| fits(record)))
-    };
-    Ok(Json(Allocations { allocations, revision: snapshot.revision }))
+        Ok(list::live(call.agent.snapshot(), fits))
+    }
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -56,7 +56,7 @@ impl Reader {
     fn describe(&self, change: &Change, snapshot: &Snapshot) -> Event {
         let node = || Event::Node(view::node(&self.agent, snapshot).into());
         match change {
-            Change::Allocation(record) => Event::Allocation(view::allocation(snapshot, record).into()),
+            Change::Allocation(record) => Event::Allocation(view::listed(snapshot, record).into()),
             Change::Gpu(id) => {
                 // One that has gone since shows in the node's capacity.
                 let found = snapshot.ledger.stock().cards.iter().enumerate().find(|(_, card)| card.gpu.id == *id);

@@ -21,6 +21,11 @@ pub(crate) fn allocation(snapshot: &Snapshot, record: &Record) -> wire::Allocati
     describe(snapshot, record, position.flatten())
 }
 
+/// One of many that are described from the same snapshot.
+pub(in crate::api) fn listed(snapshot: &Snapshot, record: &Record) -> wire::Allocation {
+    describe(snapshot, record, snapshot.ledger.queue_position(record))
+}
+
 /// In order of arrival.
 pub(in crate::api) fn allocations<'a>(
     snapshot: &Snapshot,
