@@ -32,6 +32,8 @@ pub(super) struct Core {
     /// Moves one process at a time, so that none can join two allocations at once.
     pub mover: Worker,
     pub killer: Worker,
+    /// Searches for processes that have left a job with its GPU open.
+    pub searcher: Worker,
     pub asker: Worker,
     pub cleaner: Worker,
     /// The allocations that a slow step is under way on, and the jobs that wait for it.
@@ -41,6 +43,8 @@ pub(super) struct Core {
     /// Events that the next snapshot will come with.
     pub changes: Vec<Change>,
     pub repairs: u64,
+    /// The host is going down, so nothing more is granted.
+    pub shutting_down: bool,
     /// What waits for the next snapshot: answers, and what need not hold them up.
     sequels: Vec<Box<dyn FnOnce() + Send>>,
     /// The uptime at which it last looked at the deadlines, if there were any.
@@ -60,12 +64,14 @@ impl Core {
             mirror,
             mover: Worker::new("mover", &agent),
             killer: Worker::new("killer", &agent),
+            searcher: Worker::new("escape-search", &agent),
             asker: Worker::new("asker", &agent),
             cleaner: Worker::new("cleaner", &agent),
             busy: HashMap::new(),
             troubles: BTreeMap::new(),
             changes: Vec::new(),
             repairs: 0,
+            shutting_down: false,
             sequels: Vec::new(),
             awake: None,
             agent,

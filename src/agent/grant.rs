@@ -64,6 +64,9 @@ impl Core {
 
     fn admit(&mut self, application: &Application) -> Result<(), Refusal> {
         let Application { id, caller, request, gpu_names, .. } = application;
+        if self.shutting_down {
+            return Err(Code::NotReady.because("the host is shutting down; ask again once it is back"));
+        }
         if let Some(pid) = caller.pid.filter(|_| caller.role == Role::User)
             && let Some(inside) = self.ledger.allocation_at(&self.agent.fence.locate(pid).folders())
         {
@@ -91,6 +94,7 @@ impl Core {
     /// Starts the grants whose turn has come.
     pub(super) fn promote(&mut self) {
         while !self.keeper.is_failing()
+            && !self.shutting_down
             && let Some(id) = self.ledger.promote()
         {
             self.prepare(&id, None);

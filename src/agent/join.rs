@@ -23,7 +23,7 @@ impl Agent {
                 move |agent| move_in(agent, &ledger, &record, process),
                 move |core, joined| {
                     let record = joined.and_then(|()| {
-                        core.ledger.note_processes(&id);
+                        core.ledger.note_join(&id, process);
                         core.record(&id)
                     });
                     core.answer(reply, record);

@@ -6,6 +6,7 @@
 
 mod attach;
 mod core;
+mod escaped;
 mod events;
 mod grant;
 mod inspect;
@@ -16,6 +17,7 @@ mod monitor;
 mod persist;
 mod reconcile;
 mod release;
+mod shutdown;
 mod start;
 mod usage;
 mod watches;
@@ -37,7 +39,7 @@ use crate::model::{
 use crate::store::Archive;
 pub(crate) use events::{Change, Drift};
 pub(crate) use mirror::Mirror;
-pub(crate) use start::{Starting, teardown};
+pub(crate) use start::{Starting, make_state_folder, teardown};
 
 /// The state at one moment.
 #[derive(Clone)]

@@ -87,13 +87,18 @@ impl Core {
             self.meet_strangers(false)?;
         }
         let is_killing = self.watches.of(id).killing;
-        if record.phase == Phase::Releasing && !is_killing && self.agent.fence.remove_if_bare(cgroup)? {
+        if record.phase == Phase::Releasing
+            && !is_killing
+            && self.nothing_has_escaped(record)
+            && self.agent.fence.remove_if_bare(cgroup)?
+        {
             self.free(record);
             return Ok(());
         }
         let occupants = fence::occupants(cgroup)?;
         if occupants.any {
             if record.phase == Phase::Releasing {
+                self.watches.of(id).escapes.ruled_out = false;
                 return self.end_processes(record, cgroup);
             }
             if record.request.release_when_empty {
@@ -120,7 +125,12 @@ impl Core {
             }
             self.ledger.release(id, ReleaseReason::Exited, None, now());
         }
-        if !is_killing && fence::remove(cgroup)? {
+        if is_killing {
+            return Ok(());
+        }
+        if !self.nothing_has_escaped(record) {
+            self.wait_for_escaped(record);
+        } else if fence::remove(cgroup)? {
             self.free(record);
         }
         Ok(())
@@ -130,7 +140,11 @@ impl Core {
         let Some(kill) = record.kill else { return Ok(()) };
         let watch = self.watches.of(&record.id);
         if kill.at > now().uptime {
-            return if std::mem::replace(&mut watch.terminated, true) { Ok(()) } else { fence::terminate(cgroup) };
+            if std::mem::replace(&mut watch.terminated, true) {
+                return Ok(());
+            }
+            self.terminate_escaped(record);
+            return fence::terminate(cgroup);
         }
         if !std::mem::replace(&mut watch.killing, true) {
             let (id, cgroup) = (record.id.clone(), cgroup.clone());
@@ -146,7 +160,7 @@ impl Core {
         Ok(())
     }
 
-    /// Its cgroup is gone. A process that left it may still be on a GPU, so the driver is asked first.
+    /// Its cgroup is gone. Somebody else may be on one of its GPUs, so the driver is asked first.
     fn free(&mut self, record: &Record) {
         let id = record.id.clone();
         let exit_code = record.launch.as_ref().and_then(|launched| launch::exit_code(&launched.folder));

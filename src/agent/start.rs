@@ -119,7 +119,7 @@ pub(crate) fn teardown(settings: &Config) -> Result<()> {
 }
 
 /// Others may pass through to a launched command's working folder, but not open, and so lock, it.
-pub(super) fn make_state_folder(folder: &Path) -> Result<File> {
+pub(crate) fn make_state_folder(folder: &Path) -> Result<File> {
     let opened = DirBuilder::new().recursive(true).mode(0o711).create(folder).and_then(|()| File::open(folder));
     opened.with_context(|| format!("cannot use the state folder {}", folder.display()))
 }

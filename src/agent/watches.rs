@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::task::AbortHandle;
 
 use super::Agent;
+use super::escaped::Escapes;
 use crate::model::AllocationId;
 use crate::process;
 
@@ -19,6 +20,7 @@ pub(super) struct Watch {
     witness: Option<Witness>,
     pub terminated: bool,
     pub killing: bool,
+    pub escapes: Escapes,
 }
 
 /// One of its processes. Until that ends, the cgroup need not be read.

@@ -19,6 +19,7 @@ mod queue;
 mod request;
 mod run;
 mod serve;
+mod shutdown;
 mod simulate;
 mod slurm;
 mod status;
@@ -94,6 +95,8 @@ enum Command {
     Token(token::Token),
     /// Remove the agent's cgroups and lift the guard, with the agent stopped and no job left
     Teardown(serve::Settings),
+    /// End the jobs gracefully if the host is shutting down; gpufence-shutdown.service runs this
+    Shutdown(shutdown::Shutdown),
     /// Print the API's OpenAPI document
     #[command(hide = true)]
     Openapi,
@@ -147,6 +150,7 @@ fn execute(Cli { command, connection }: Cli) -> Result<ExitCode> {
         Command::CdiHook(command) => command.execute(&connection)?.report(),
         Command::Token(command) => command.execute(&connection)?.report(),
         Command::Teardown(command) => command.teardown()?.report(),
+        Command::Shutdown(command) => command.execute()?.report(),
         Command::Openapi => output::json(&api::document())?.report(),
         Command::Manuals { folder } => write_manuals(&folder)?.report(),
         Command::Probe => fence::serve_probe()?.report(),

@@ -7,12 +7,14 @@ use clap::Args;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{logging, output, simulate};
+use super::{logging, output, shutdown, simulate};
 use crate::agent::{self, Agent, Mirror, Snapshot, Starting, blocking};
 use crate::api::{self, Api, Heartbeats, Listeners};
 use crate::config::Config;
+use crate::doctor::report;
 use crate::integrations::cdi::Specs;
 use crate::model::{AllocationId, Cgroup, Record};
+use crate::process::systemd;
 
 #[derive(Args)]
 pub(super) struct Settings {
@@ -34,6 +36,9 @@ pub(super) struct Serve {
     /// Invent N GPUs. It needs no set-up: fences are real as root, and mock otherwise
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=256))]
     simulate: Option<u32>,
+    /// Serve the GPUs of another host, from its `doctor --report`. It needs no set-up, and fences are mock
+    #[arg(long, value_name = "FILE", conflicts_with = "simulate")]
+    report: Option<PathBuf>,
 }
 
 impl Serve {
@@ -47,12 +52,14 @@ impl Serve {
         // A second worker would only be woken, and find nothing to do.
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let spec_dir = settings.cdi.spec_dir.clone();
+        self.report.as_ref().map_or(Ok(()), |file| report::unpack(file, &settings.gpus.host_root))?;
         let starting = Starting::new(settings, runtime.handle().clone()).map_err(suggest_root)?;
         let specs = Specs::new(&spec_dir, &Cgroup::cdi_kind(starting.fence().hierarchy()), &socket)?;
         let mirror = starting.fence().is_enforcing().then(|| Box::new(specs) as Box<dyn Mirror>);
         let outcome = runtime.block_on(async {
             let [mut reload, mut terminate, mut interrupt] =
                 [signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+            let mut host_stops = signal(SignalKind::from_raw(shutdown::SIGNAL as i32))?;
             Listeners::bind(&socket, address).await?.serve(&api)?;
             let agent = blocking(move || starting.recover(mirror)).await?;
             api.open_for(agent.clone());
@@ -60,12 +67,13 @@ impl Serve {
             tokio::spawn(feed_watchdog(agent.clone()));
             sd_notify::notify(&[NotifyState::Ready])?;
             tracing::info!(?socket, cgroup_version = ?agent.fence.version(), "ready");
-            if let Some(count) = self.simulate {
-                simulate::suggest(count, &socket, agent.fence.is_enforcing())?;
+            if self.is_simulated() {
+                simulate::suggest(agent.snapshot().inventory.gpus.len(), &socket, agent.fence.is_enforcing())?;
             }
             loop {
                 tokio::select! {
                     _ = reload.recv() => self.reload(&api, &agent),
+                    _ = host_stops.recv() => drop(tokio::spawn(shut_down(agent.clone()))),
                     _ = terminate.recv() => break,
                     _ = interrupt.recv() => break,
                 }
@@ -82,10 +90,17 @@ impl Serve {
     fn load(&self) -> Result<Config> {
         let file = self.settings.config.as_deref();
         // The host's settings are for the host's agent.
-        let mut settings =
-            if self.simulate.is_some() && file.is_none() { Config::default() } else { Config::load(file)? };
-        self.simulate.map_or(Ok(()), |count| simulate::adapt(&mut settings, count))?;
+        let mut settings = if self.is_simulated() && file.is_none() { Config::default() } else { Config::load(file)? };
+        if let Some(count) = self.simulate {
+            simulate::invent_gpus(&mut settings, count)?;
+        } else if self.report.is_some() {
+            simulate::use_report(&mut settings)?;
+        }
         Ok(settings)
+    }
+
+    fn is_simulated(&self) -> bool {
+        self.simulate.is_some() || self.report.is_some()
     }
 
     fn reload(&self, api: &Api, agent: &Agent) {
@@ -128,6 +143,15 @@ fn suggest_root(error: anyhow::Error) -> anyhow::Error {
         );
     }
     error
+}
+
+/// The signal alone is not believed: one sent by mistake must end no job.
+async fn shut_down(agent: Agent) {
+    match blocking(systemd::is_shutting_down).await {
+        Ok(true) => agent.shut_down(),
+        Ok(false) => tracing::warn!("ignoring {}: the host is not shutting down", shutdown::SIGNAL),
+        Err(error) => tracing::error!(cause = ?format!("{error:#}"), "cannot tell whether the host is shutting down"),
+    }
 }
 
 /// Only an answer from the owner of state counts as a sign of life.

@@ -1,4 +1,4 @@
-//! `serve --simulate`: settings that need no set-up, and stay out of a real agent's way.
+//! `serve --simulate` and `--report`: settings that need no set-up, and stay out of a real agent's way.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -10,7 +10,9 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 
 use super::{connect, output};
-use crate::config::Config;
+use crate::agent;
+use crate::config::{Config, VersionChoice};
+use crate::fence::trial::Ground;
 use crate::process;
 
 const ROOTS_FOLDER: &str = "/run/gpufence-sim";
@@ -34,8 +36,24 @@ pub(super) fn sockets() -> Vec<PathBuf> {
     own.into_iter().chain([ROOTS_FOLDER.into()]).map(|folder| folder.join(SOCKET)).collect()
 }
 
+pub(super) fn invent_gpus(settings: &mut Config, count: u32) -> Result<()> {
+    settings.gpus.simulate = Some(count);
+    let needs_mock = settings.cgroups.mtab.is_none() && !geteuid().is_root();
+    fill_in(settings, needs_mock)
+}
+
+/// The report is to be unpacked at `gpus.host_root`. Its device numbers are another host's, so no real fence
+/// may be made of them.
+pub(super) fn use_report(settings: &mut Config) -> Result<()> {
+    let has_mock = Ground::find(&settings.cgroups).is_ok_and(|mounts| !mounts.is_enforcing());
+    fill_in(settings, !has_mock)?;
+    agent::make_state_folder(&settings.state_dir())?;
+    (settings.gpus.host_root, settings.gpus.nvml_library) = (settings.state_dir().join("report"), None);
+    Ok(())
+}
+
 /// Fills in whatever the settings leave open.
-pub(super) fn adapt(settings: &mut Config, count: u32) -> Result<()> {
+fn fill_in(settings: &mut Config, needs_mock: bool) -> Result<()> {
     let place = match PLACE.get() {
         Some(place) => place,
         None => choose(settings).map(|place| PLACE.get_or_init(|| place))?,
@@ -44,7 +62,6 @@ pub(super) fn adapt(settings: &mut Config, count: u32) -> Result<()> {
     if settings.api.listen.is_none() {
         (settings.api.listen, settings.api.anonymous_read) = (Some(place.listen), true);
     }
-    settings.gpus.simulate = Some(count);
     settings.cgroups.hierarchy.get_or_insert(format!("gpufence-sim{}", place.suffix).parse()?);
     if settings.state_dir.is_none() {
         settings.state_dir = Some(own("state")?);
@@ -52,7 +69,8 @@ pub(super) fn adapt(settings: &mut Config, count: u32) -> Result<()> {
     if settings.api.socket.is_none() {
         settings.api.socket = Some(own(SOCKET)?);
     }
-    if settings.cgroups.mtab.is_none() && !geteuid().is_root() {
+    if needs_mock {
+        settings.cgroups.version = VersionChoice::Auto;
         let mut table = String::new();
         for controller in ["devices", "cpu", "memory"] {
             let mount = own("cgroup")?.join(controller);
@@ -94,14 +112,18 @@ fn own_folder(suffix: &str) -> Result<PathBuf> {
     Ok(folder)
 }
 
-pub(super) fn suggest(count: u32, socket: &Path, enforcing: bool) -> Result<()> {
+pub(super) fn suggest(count: usize, socket: &Path, enforcing: bool) -> Result<()> {
     let program = std::env::args_os().next().map_or_else(|| "gpufence".into(), |name| name.display().to_string());
     let flag = if !connect::is_agent_installed() && sockets().iter().any(|known| known == socket) {
         String::new()
     } else {
         format!(" --agent {}", socket.display())
     };
-    let fences = if enforcing { "real fences" } else { "mock fences (as root they are real)" };
+    let fences = match (enforcing, geteuid().is_root()) {
+        (true, _) => "real fences",
+        (false, true) => "mock fences",
+        (false, false) => "mock fences (as root they are real)",
+    };
     output::line(format_args!("gpufence is serving {count} simulated GPUs with {fences}. In another terminal, try:"))?;
     for command in
         ["status", "run -- printenv CUDA_VISIBLE_DEVICES", "allocate --id demo", "verify demo", "release demo"]

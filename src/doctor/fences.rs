@@ -1,16 +1,13 @@
-//! The cgroup mounts, a fence on trial, the fences of running jobs, and the guard.
-
-use std::collections::BTreeSet;
+//! The cgroup mounts, a fence on trial, and the fences of running jobs.
 
 use nix::unistd::geteuid;
 
-use super::{Findings, Running, listed, warnings};
+use super::{Findings, Running, listed, logins, warnings};
 use crate::config::Cgroups;
 use crate::fence::trial::Ground;
-use crate::model::{DeviceNumber, Inventory};
+use crate::model::Inventory;
 use crate::wire::{Access, AllocationFilter, Code, Origin, State, word};
 
-const LOGINS: &str = "user.slice";
 const OTHERS_RULE: &str = "remove that rule (a unit's DevicePolicy= or DeviceAllow=, or a container's device list), \
     or set cgroups.hierarchy to a place outside it";
 
@@ -30,7 +27,8 @@ pub(super) fn check(findings: &mut Findings, settings: &Cgroups, inventory: &Inv
     {
         findings.fail("allocations", error, warnings::SEE_THE_LOG);
     }
-    guard(findings, &ground, settings, &inventory.classes.gpu_nodes);
+    let denied = &inventory.classes.gpu_nodes - &inventory.classes.desktop_nodes;
+    logins::check(findings, &ground, settings, agent, &denied);
 }
 
 fn mounts(findings: &mut Findings, settings: &Cgroups) -> Option<Ground> {
@@ -123,31 +121,4 @@ fn allocations(findings: &mut Findings, agent: &Running) -> anyhow::Result<()> {
         findings.ok("allocations", format_args!("{sound} probed from inside, and each fence holds"));
     }
     Ok(())
-}
-
-fn guard(findings: &mut Findings, ground: &Ground, settings: &Cgroups, nodes: &BTreeSet<DeviceNumber>) {
-    let logins = ground.mount().join(LOGINS);
-    let add = format!("set cgroups.guard = [\"{LOGINS}\"], and restart the agent");
-    if settings.guard.is_empty() {
-        return findings.warn("logins", "there is no guard, so a login can open any GPU without asking", &add);
-    }
-    if logins.is_dir() && !settings.guard.iter().any(|name| name.below(ground.mount()) == logins) {
-        findings.warn("logins", format_args!("{LOGINS}, where logins run, is not guarded as a whole"), &add);
-    }
-    for name in &settings.guard {
-        if !name.below(ground.mount()).is_dir() {
-            let fix = "check the name in cgroups.guard; the agent guards it once it is there";
-            findings.warn("logins", format_args!("the guarded cgroup {name} is not there"), fix);
-            continue;
-        }
-        match ground.opens(name, nodes) {
-            Ok(open) if open.is_empty() => findings.ok("logins", format_args!("{name} can open no GPU")),
-            Ok(open) => findings.fail(
-                "logins",
-                format_args!("{name} should be guarded, but can open {}", listed(open)),
-                "start the agent with these settings: systemctl restart gpufence",
-            ),
-            Err(error) => findings.warn("logins", error, "run doctor again; the cgroup may have been changing"),
-        }
-    }
 }

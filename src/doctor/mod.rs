@@ -3,7 +3,10 @@
 mod access;
 mod fences;
 mod hardware;
+mod limits;
+mod logins;
 pub(crate) mod report;
+mod systemd;
 mod warnings;
 
 use std::fmt::Display;
@@ -23,7 +26,7 @@ pub(crate) enum Verdict {
     /// The agent keeps its promises, but this may not be what the operator wants.
     Warn,
     Fail,
-    /// An earlier failure keeps it from being checked.
+    /// It cannot be checked now, as after an earlier failure.
     Skip,
 }
 
@@ -77,6 +80,8 @@ pub(crate) fn examine(file: Option<&Path>, read_credentials: ReadCredentials) ->
         let agent = agent(&mut findings, &settings);
         let inventory = hardware::check(&mut findings, &settings.gpus, agent.as_ref());
         fences::check(&mut findings, &settings.cgroups, &inventory, agent.as_ref());
+        systemd::check(&mut findings);
+        limits::check(&mut findings, &settings);
         access::api(&mut findings, &settings);
         access::groups(&mut findings, &settings);
     }

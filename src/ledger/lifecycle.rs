@@ -49,6 +49,21 @@ impl Ledger {
         self.book.update(id, |record| record.had_processes = true);
     }
 
+    /// Remembers a process that has joined, in case it leaves with a GPU open.
+    pub(crate) fn note_join(&mut self, id: &AllocationId, process: Pinned) {
+        /// Beyond this many, the oldest is forgotten.
+        const MOST: usize = 1024;
+        self.book.update(id, |record| {
+            record.had_processes = true;
+            if record.members.iter().all(|member| member.process != process) {
+                if record.members.len() >= MOST {
+                    record.members.remove(0);
+                }
+                record.members.push(Member { process, homes: Vec::new() });
+            }
+        });
+    }
+
     pub(crate) fn set_cgroup(&mut self, id: &AllocationId, cgroup: Cgroup) {
         self.book.update(id, |record| record.cgroup = Some(cgroup));
     }

@@ -148,7 +148,7 @@ pub(crate) struct Record {
     pub request: Request,
     /// `request.gpu_ids`, as they resolved on arrival.
     pub wanted: Option<Vec<GpuId>>,
-    /// `request.pids`.
+    /// `request.pids`, and those that have joined since.
     pub members: Vec<Member>,
     /// `request.tied_to_pid`.
     #[serde(default, skip_serializing_if = "Option::is_none")]

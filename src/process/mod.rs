@@ -2,8 +2,14 @@
 
 mod exit;
 pub(crate) mod launch;
+mod list;
 mod lock;
+pub(crate) mod open_devices;
+pub(crate) mod origin;
+mod peer;
+pub(crate) mod sessions;
 mod slice;
+pub(crate) mod systemd;
 pub(crate) mod users;
 
 use std::io::Read;
@@ -17,7 +23,9 @@ use procfs::{FromBufRead, ProcessCGroup, ProcessCGroups};
 
 use crate::model::{CgroupVersion, Code, Pinned, Refusal};
 pub(crate) use exit::ended;
+pub(crate) use list::all;
 pub(crate) use lock::lock;
+pub(crate) use peer::serving;
 pub(crate) use slice::give_way;
 pub(crate) use users::user_name;
 

@@ -13,6 +13,18 @@ def pytest_addoption(parser):
     parser.addoption("--layout", action="append", choices=list(KERNEL_FLAGS))
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only_on(layout): one layout is enough for this test")
+
+
+def pytest_collection_modifyitems(items):
+    def is_wanted(item):
+        marker = item.get_closest_marker("only_on")
+        return marker is None or item.callspec.params["guest"] in marker.args
+
+    items[:] = filter(is_wanted, items)
+
+
 def pytest_generate_tests(metafunc):
     layouts = metafunc.config.getoption("layout")
     groups = [pytest.param(layout, marks=pytest.mark.xdist_group(layout)) for layout in layouts]

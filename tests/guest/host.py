@@ -68,6 +68,13 @@ class Host(Machine):
     def gpus(self) -> Any:
         return self.api("GET", "/v1/gpus")["gpus"]
 
+    def doctor(self) -> Any:
+        """Its findings, by check."""
+        findings: dict[str, list[Any]] = {}
+        for finding in json.loads(self.attempt("gpufence doctor --json").out)["checks"]:
+            findings.setdefault(finding["check"], []).append(finding)
+        return findings
+
     def unit(self, name: str, field: str) -> str:
         return self.run(f"systemctl show --value --property={field} {name}")
 

@@ -27,16 +27,18 @@ def test_the_package_installs_and_lets_its_user_allocate(host):
 
 def test_the_binary_installs_by_hand_and_upgrades_and_goes_again(host):
     host.run("install -D /usr/bin/gpufence /root/.cargo/bin/gpufence; dpkg --purge gpufence")
-    for file in ("systemd/gpufence.service", "systemd/gpufence.sysusers", "packaging/config.toml"):
-        host.write(f"/tmp/checkout/{file}", (PROJECT / file).read_text())
+    for file in [*PROJECT.glob("systemd/*"), PROJECT / "packaging/config.toml"]:
+        host.write(f"/tmp/checkout/{file.relative_to(PROJECT)}", file.read_text())
     try:
         host.run(after_the_build(CARGO))
         job = host.start_job(2, starter=login)
-        host.run(after_the_build("\n".join(CARGO.splitlines()[:3])))
+        assert host.unit("gpufence-shutdown", "ActiveState") == "active"
+        host.run(after_the_build("\n".join(CARGO.splitlines()[:6])))
         host.run("systemctl daemon-reload; systemctl restart gpufence")
         job.assert_undisturbed()
         host.run(f"gpufence release {job.name} --kill --wait")
-        host.run("systemctl disable --now gpufence && gpufence teardown")
+        host.run("systemctl disable --now gpufence gpufence-shutdown && gpufence teardown")
         assert host.run("find /sys/fs/cgroup -name gpufence") == ""
     finally:
-        host.run("rm -r /usr/local/bin/gpufence /etc/{systemd/system/gpufence.service,sysusers.d/gpufence.conf,gpufence}")
+        host.run("rm -r /usr/local/bin/gpufence /etc/{gpufence,sysusers.d/gpufence.conf,systemd/system/gpufence*}")
+        host.run("rm /etc/systemd/{logind.conf.d,system/session-.scope.d,system/user@.service.d}/50-gpufence.conf")

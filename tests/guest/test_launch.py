@@ -39,15 +39,16 @@ def test_a_command_its_logs_and_its_exit_code_outlive_the_agent(host):
     assert log(host, name, "stderr") == ["last words"]
 
 
-def test_a_command_inherits_nothing_from_the_unit(host):
+def test_a_command_has_limits_that_suit_nccl_and_nothing_else_from_the_unit(host):
     name = launch(
         host,
-        "cat /proc/self/oom_score_adj; ulimit -Sn; readlink /proc/self/ns/mnt; trap -p\n"
+        "cat /proc/self/oom_score_adj; ulimit -Sn; ulimit -Sl; readlink /proc/self/ns/mnt; trap -p\n"
         "grep -E '^(NoNewPrivs|Seccomp):' /proc/self/status | tr -d '\\t'; env >&2",
     )
     assert host.released(name)["exit_code"] == 0
     mounts = host.run("readlink /proc/1/ns/mnt")
-    assert log(host, name) == ["0", "1024", mounts, "NoNewPrivs:0", "Seccomp:0"]
+    assert log(host, name) == ["0", "65536", "unlimited", mounts, "NoNewPrivs:0", "Seccomp:0"]
+    assert [finding["verdict"] for finding in host.doctor()["limits"]] == ["ok"]
     variables = {line.partition("=")[0] for line in log(host, name, "stderr")}
     assert "GPUFENCE_ALLOCATION" in variables
     assert not variables & {"NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "INVOCATION_ID", "JOURNAL_STREAM"}

@@ -81,7 +81,7 @@ def test_reload_applies_new_quotas_in_the_same_process(guest, workload):
 
 def test_jobs_survive_a_restart(guest, workload):
     agent = guest.agent_pid()
-    guest.run("systemctl restart gpufence")
+    guest.run("systemctl restart gpufence-shutdown; systemctl restart gpufence")
     assert guest.agent_pid() not in (0, agent)
     workload.assert_intact()
 
@@ -89,6 +89,7 @@ def test_jobs_survive_a_restart(guest, workload):
 def test_fences_hold_with_no_agent_to_mend_them(guest, workload):
     guest.run("systemctl stop gpufence")
     assert guest.unit("gpufence", "Result") == "success"
+    assert guest.unit("gpufence-shutdown", "ActiveState") == "active"
     guest.run("systemctl daemon-reload; systemctl daemon-reexec")
     # This makes systemd enable a controller for its own units and take it away again.
     guest.run("systemd-run --quiet --wait --property=CPUQuota=50% --property=DevicePolicy=closed true")

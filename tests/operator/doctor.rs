@@ -3,15 +3,17 @@
 use std::fs;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use crate::machine::Machine;
-use crate::support::{EIGHT, Host, NOBODY, Value, json, on_both_versions, write};
+use crate::support::{BIN, EIGHT, Host, NOBODY, Value, is_root, json, on_both_versions, write};
 
 on_both_versions!(
     it_proves_a_fence_and_leaves_nothing_behind,
     it_disturbs_no_running_agent,
     it_tells_whether_the_guard_is_up,
+    it_fails_a_guard_that_misses_the_live_logins_and_names_the_cgroup_to_guard,
+    logins_inside_allocations_and_cron_jobs_fail_nothing,
     it_names_somebody_elses_rule_above_the_hierarchy,
     without_root_it_proves_nothing_and_says_so,
 );
@@ -23,7 +25,27 @@ struct Report {
 
 impl Report {
     fn of(host: &Host) -> Self {
-        let (status, text, _) = host.cli(&["doctor", "--json", "--config", host.config().to_str().unwrap()]);
+        Self::with_logins(host, &[])
+    }
+
+    /// As root, `doctor` runs in a pid namespace of its own. It sees none of the machine's logins there,
+    /// and one of `nobody` in each of these cgroups.
+    fn with_logins(host: &Host, cgroups: &[&Path]) -> Self {
+        let log_in = |cgroup: &&Path| {
+            let enter = format!("echo {NOBODY} > /proc/self/loginuid; echo 0 > {}/cgroup.procs", cgroup.display());
+            format!("read < <({enter}; echo; exec sleep 600)\n")
+        };
+        let script = format!("set -e\n{}exec \"$@\"", cgroups.iter().map(log_in).collect::<String>());
+        let mut command = Command::new(if is_root() { "unshare" } else { BIN });
+        if is_root() {
+            command.args(["--pid", "--fork", "--mount-proc", "bash", "-c", &script, "-", BIN]);
+        }
+        Self::from(command.args(["doctor", "--json", "--config"]).arg(host.config()))
+    }
+
+    fn from(doctor: &mut Command) -> Self {
+        let output = doctor.stderr(Stdio::inherit()).output().unwrap();
+        let (status, text) = (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap());
         let report: Value = serde_json::from_str(&text).unwrap();
         let checks = report["checks"].as_array().unwrap().clone();
         assert_eq!(report["ok"], status == 0);
@@ -39,6 +61,13 @@ impl Report {
         let fits = |one: &&Value| one["verdict"] == verdict && one["check"] == check;
         let found = self.checks.iter().filter(fits).any(|one| one["detail"].as_str().unwrap().contains(detail));
         assert!(found, "no {verdict} of {check} with {detail:?} in {:#?}", self.checks);
+        self
+    }
+
+    #[track_caller]
+    fn advises(&self, fix: &str) -> &Self {
+        let found = self.checks.iter().any(|one| one["fix"].as_str().is_some_and(|text| text.contains(fix)));
+        assert!(found, "no fix with {fix:?} in {:#?}", self.checks);
         self
     }
 
@@ -85,7 +114,61 @@ fn it_tells_whether_the_guard_is_up(mut host: Host) {
     fs::create_dir(&logins).unwrap();
     Report::of(&host).has("fail", "logins", "should be guarded, but can open 195:0");
     host.start();
-    Report::of(&host).has("ok", "logins", "can open no GPU").passes();
+    Report::of(&host).has("ok", "logins", "can open no GPU").has("skip", "logins", "nobody is logged in").passes();
+}
+
+fn make_cgroups<const N: usize>(host: &Host, names: [&str; N]) -> [PathBuf; N] {
+    let folders = names.map(|name| host.scratch.join(name));
+    folders.iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+    folders
+}
+
+fn it_fails_a_guard_that_misses_the_live_logins_and_names_the_cgroup_to_guard(mut host: Host) {
+    let [users, session, sshd] = make_cgroups(&host, ["users", "users/session", "sshd"]);
+    let [users_name, session_name, sshd_name] = [&users, &session, &sshd].map(|folder| host.name_of(folder));
+    let quoted = format!("{:?}", &sshd_name[1..]);
+    let wanted = if sshd_name.starts_with("/user.slice/") { r#""user.slice""# } else { &quoted };
+    Report::with_logins(&host, &[&sshd]).has("warn", "logins", "no guard").advises(wanted).passes();
+
+    host.set(json!({"cgroups": {"guard": [users_name]}})).start();
+    Report::with_logins(&host, &[&sshd])
+        .has("ok", "logins", &format!("{users_name} can open no GPU"))
+        .has("fail", "logins", &format!("the logins of nobody in {sshd_name} "))
+        .advises(&format!("add {wanted} to cgroups.guard"));
+    Report::with_logins(&host, &[&session, &sshd])
+        .has("ok", "logins", &format!("the live logins in {session_name} can open no GPU"))
+        .has("fail", "logins", &sshd_name);
+
+    host.set(json!({"cgroups": {"guard": [users_name, sshd_name]}}));
+    Report::with_logins(&host, &[&sshd]).has("fail", "logins", "nobody").advises("systemctl restart gpufence");
+    host.restart();
+    Report::with_logins(&host, &[&session, &sshd]).has("ok", "logins", "the live logins").passes();
+}
+
+fn logins_inside_allocations_and_cron_jobs_fail_nothing(mut host: Host) {
+    let [users, container, cron] = make_cgroups(&host, ["users", "container", "cron.service"]);
+    host.set(json!({"cgroups": {"guard": [host.name_of(&users)]}})).start();
+    host.grant_gpus("job", 1);
+    host.expect(200, "POST", "/v1/allocations/job/cgroups", json!({"path": host.name_of(&container)}));
+    Report::with_logins(&host, &[&users, &host.root.join("job"), &container, &cron])
+        .has("ok", "logins", &format!("the live logins in {} can open no GPU", host.name_of(&users)))
+        .has("warn", "logins", "scheduled jobs")
+        .passes();
+}
+
+#[test]
+fn it_names_the_limits_that_the_running_agent_cannot_give_to_launched_commands() {
+    let mut host = Host::mock();
+    host.set(json!({"launch": {"enabled": true}}));
+    Report::of(&host).has("skip", "limits", "no agent");
+    let mut serve = Command::new("prlimit");
+    serve.args(["--memlock=65536", "--nofile=4096", BIN, "serve", "--config"]).arg(host.config()).stderr(Stdio::null());
+    host.start_with(serve);
+    Report::from(&mut host.command(&["doctor", "--json", "--config", host.config().to_str().unwrap()]))
+        .has("warn", "limits", "lock only 64 KiB")
+        .advises("LimitMEMLOCK=infinity")
+        .has("warn", "limits", "only 4096 files")
+        .advises("LimitNOFILE=");
 }
 
 fn it_names_somebody_elses_rule_above_the_hierarchy(mut host: Host) {

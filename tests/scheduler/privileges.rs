@@ -66,6 +66,19 @@ fn no_descriptor_variable_or_ignored_signal_of_the_agent_is_inherited() {
 }
 
 #[test]
+fn a_command_may_lock_and_open_as_much_as_the_agents_hard_limits_allow() {
+    let mut host = Host::mock();
+    host.set(json!({"launch": {"enabled": true}}));
+    let mut serve = Command::new("prlimit");
+    serve.args(["--memlock=4096:65536", "--nofile=1024:4096", BIN, "serve", "--config"]).arg(host.config());
+    serve.stderr(fs::File::create(host.dir.join("log")).unwrap());
+    host.start_with(serve);
+    host.grant_gpus("a", 1);
+    host.expect(201, "PUT", LAUNCH, script(&host, "ulimit -Sl; ulimit -Sn"));
+    assert_eq!(log(&host, "stdout?follow=true"), "64\n4096\n");
+}
+
+#[test]
 #[allow(unsafe_code)]
 fn the_agents_session_keyring_is_not_inherited() {
     let host = Host::mock();

@@ -10,12 +10,12 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{User, geteuid, initgroups, setgid, setsid, setuid};
 
-use super::Order;
+use super::{OPEN_FILES, Order};
 use crate::model::StagedFile;
 
 pub(super) fn exec(order: &Order, user: &User, default_workdir: &Path) -> Result<Infallible> {
@@ -28,8 +28,11 @@ pub(super) fn exec(order: &Order, user: &User, default_workdir: &Path) -> Result
     setsid()?;
     SigSet::empty().thread_set_mask()?;
     umask(Mode::from_bits_truncate(0o022));
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most.min(1024), most)?;
+    // Unlike a login, it gets limits that suit NCCL, as far as the agent's hard limits go.
+    for (resource, wanted) in [(Resource::RLIMIT_NOFILE, OPEN_FILES), (Resource::RLIMIT_MEMLOCK, RLIM_INFINITY)] {
+        let (_, most) = getrlimit(resource)?;
+        setrlimit(resource, most.min(wanted), most)?;
+    }
 
     let launch = &order.launch;
     let workdir = launch.workdir.as_ref().map_or(default_workdir, Path::new);

@@ -33,6 +33,9 @@ pub(crate) use super::users::find_user;
 use crate::model::{Launch, Stream};
 pub(crate) use supervisor::supervise;
 
+/// A command's soft limit on open files. The usual 1,024 is too few for NCCL's sockets and a data loader's
+/// tensors. It stays below the hard limit, since some programs close every possible descriptor one by one.
+pub(crate) const OPEN_FILES: u64 = 65_536;
 const EXIT: &str = "exit";
 /// If staging takes longer, the launch is answered, and a failure goes to its log instead.
 const PATIENCE: Duration = Duration::from_secs(10);
