@@ -29,6 +29,7 @@ pub mod client;
 mod config;
 mod doctor;
 mod fence;
+mod format;
 mod gpu;
 mod integrations;
 mod ledger;

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use std::time::Instant;
 
 use crate::gpu::Hardware;
-use crate::model::{Gpu, Inventory, Policy};
+use crate::model::{DevicePolicy, Discovery, Gpu};
 use crate::rules::list::{RuleList, Rules};
 use crate::{config, scratch, untidy};
 
@@ -46,7 +46,7 @@ fn check_host(packed: &str, nvml_library: Option<PathBuf>) {
 
 /// The inventory, and all of it and of the readings that is not free text. `None` if it took so
 /// long that discovery may have given up on a source.
-fn look(settings: &config::Gpus) -> Option<(Inventory, String)> {
+fn look(settings: &config::Gpus) -> Option<(Discovery, String)> {
     let hardware = Hardware::new(settings).unwrap();
     // NVML is then closed before the next look opens it.
     hardware.hold_driver(false);
@@ -60,7 +60,7 @@ fn look(settings: &config::Gpus) -> Option<(Inventory, String)> {
     (started.elapsed().as_secs() < 1).then(|| (inventory, summary.to_ascii_lowercase()))
 }
 
-fn check_inventory(inventory: &Inventory) {
+fn check_inventory(inventory: &Discovery) {
     let (mut ids, mut owners) = (BTreeSet::new(), BTreeMap::new());
     for gpu in &inventory.gpus {
         // A request may name a GPU in any letter case.
@@ -76,7 +76,7 @@ fn check_inventory(inventory: &Inventory) {
     }
 
     let Some(first) = inventory.gpus.first() else { return };
-    let policy = Policy { classes: &inventory.classes, granted: first.devices.iter().copied().collect() };
+    let policy = DevicePolicy { classes: &inventory.classes, granted: first.devices.iter().copied().collect() };
     let fence = RuleList { allow_by_default: false, exceptions: Rules::everything(&policy) };
     for node in owners.into_keys() {
         assert_eq!(fence.access(*node) != 0, first.devices.contains(node), "{node}, to a job with {}", first.id);

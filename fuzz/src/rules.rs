@@ -4,7 +4,7 @@
 #[path = "../../src/fence/v1/rules.rs"]
 pub(crate) mod list;
 
-use crate::model::{DeviceClasses, DeviceNumber, Policy};
+use crate::model::{DeviceClasses, DeviceNumber, DevicePolicy};
 use crate::untidy;
 use list::{MKNOD, READ, Rule, RuleList, WRITE};
 
@@ -34,7 +34,7 @@ fn check_restricted(before: &RuleList, grants: usize) {
         other_majors: [1, 5, 136].into(),
     };
     let granted = (0..).zip(gpu_nodes).filter(|(bit, _)| grants >> bit & 1 == 1).map(|(_, node)| node).collect();
-    let policy = Policy { classes: &classes, granted };
+    let policy = DevicePolicy { classes: &classes, granted };
     let after = RuleList { allow_by_default: false, exceptions: before.exceptions.restricted(&policy) };
     assert_eq!(after.exceptions.restricted(&policy), after.exceptions, "restricted twice");
     // One kind of access at a time: the kernel, too, joins two rules for the same devices.

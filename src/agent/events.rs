@@ -1,29 +1,21 @@
 //! The last changes, in order, for readers to follow at their own pace.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use super::{Agent, Snapshot};
-use crate::model::{AllocationId, Card, GpuId, Record};
+use crate::ledger::Repair;
+use crate::model::{GpuId, KnownGpu, Record};
 
 /// All readers share these, so a slow one costs no memory: it falls off the end, and starts afresh.
 const KEPT: usize = 2048;
-
-/// One repair.
-#[derive(Clone, Debug)]
-pub(crate) struct Drift {
-    pub kind: &'static str,
-    pub allocation: Option<AllocationId>,
-    pub cgroup: PathBuf,
-}
 
 #[derive(Clone, Debug)]
 pub(crate) enum Change {
     Allocation(Arc<Record>),
     Gpu(GpuId),
     Node,
-    Drift(Drift),
+    Repair(Repair),
 }
 
 #[derive(Clone, Debug)]
@@ -38,26 +30,26 @@ pub(super) struct Log(Mutex<VecDeque<Event>>);
 impl Log {
     /// Adds `changes`, and those of GPUs and the node between two snapshots. Returns the last revision.
     pub(super) fn append(&self, old: &Snapshot, new: &Snapshot, mut changes: Vec<Change>) -> u64 {
-        let (before, after) = (old.ledger.stock(), new.ledger.stock());
+        let (before, after) = (old.node.inventory(), new.node.inventory());
         let mut touched = BTreeSet::new();
         for change in &changes {
             if let Change::Allocation(record) = change
                 && old
-                    .ledger
+                    .node
                     .record(&record.id)
-                    .is_none_or(|was| (was.phase, &was.gpus) != (record.phase, &record.gpus))
+                    .is_none_or(|was| (was.phase(), was.gpus()) != (record.phase(), record.gpus()))
             {
-                touched.extend(record.gpus.iter().map(|grant| grant.id.clone()));
+                touched.extend(record.gpus().iter().map(|grant| grant.id.clone()));
             }
         }
-        let differs = |(index, card): &(usize, &Card)| {
-            touched.contains(&card.gpu.id)
-                || before.cards.get(*index) != Some(card)
-                || old.ledger.withheld(card) != new.ledger.withheld(card)
+        let differs = |(index, known): &(usize, &KnownGpu)| {
+            touched.contains(&known.gpu.id)
+                || before.gpus.get(*index) != Some(known)
+                || old.node.withheld(known) != new.node.withheld(known)
         };
         changes
-            .extend(after.cards.iter().enumerate().filter(differs).map(|(_, card)| Change::Gpu(card.gpu.id.clone())));
-        if (&before.cordon, before.cards.len(), &old.warnings) != (&after.cordon, after.cards.len(), &new.warnings) {
+            .extend(after.gpus.iter().enumerate().filter(differs).map(|(_, known)| Change::Gpu(known.gpu.id.clone())));
+        if (&before.cordon, before.gpus.len(), &old.warnings) != (&after.cordon, after.gpus.len(), &new.warnings) {
             changes.push(Change::Node);
         }
         let mut log = self.0.lock().expect("no panic is survived");

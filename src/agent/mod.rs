@@ -1,55 +1,45 @@
-//! The one owner of state, and the handle that others reach it by.
+//! The shell around the ledger, and the handle that the API reaches it by. Nothing here decides anything.
 //!
-//! One thread, the [`Core`], feeds events to the ledger and carries out the effects. Readers get a
-//! [`Snapshot`] and never wait for it. Whatever can be slow runs on another thread, which hands its
-//! result back as one more job.
+//! ```text
+//!   requests ──┐                                 ┌──► executor ──► fence, process
+//!   observe ───┼── Event ──► driver ──► Effect ──┼──► persister ──► store, labels
+//!   timer ─────┘              ▲  (Ledger::apply) └──► publisher ──► snapshot, events, CDI specs, replies
+//!                             └── each outcome, as another Event
+//! ```
 
-mod attach;
-mod core;
-mod escaped;
+mod driver;
 mod events;
-mod grant;
-mod inspect;
-mod join;
-mod launch;
+mod executor;
 mod mirror;
-mod monitor;
-mod persist;
-mod reconcile;
-mod release;
-mod shutdown;
+mod observe;
+mod persister;
+mod publisher;
+mod reads;
+mod requests;
 mod start;
 mod usage;
-mod watches;
+mod worker;
 
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 
-use self::core::{Core, Job, Reply};
-use crate::config::{Config, Users};
-use crate::fence::{self, Fence};
+use crate::config::Config;
+use crate::fence::Fence;
 use crate::gpu::{self, Hardware};
 pub(crate) use crate::ledger::Caller;
-use crate::ledger::Ledger;
-use crate::model::{
-    AllocationId, Card, Code, Cordon, DeviceNumber, Inventory, Now, Phase, Readings, Record, Refusal, Warning,
-};
+use crate::ledger::{Event, NodeState};
+use crate::model::{Code, Now, Refusal, Warning};
 use crate::store::Archive;
-pub(crate) use events::{Change, Drift};
+pub(crate) use events::Change;
 pub(crate) use mirror::Mirror;
 pub(crate) use start::{Starting, make_state_folder, teardown};
 
 /// The state at one moment.
 #[derive(Clone)]
 pub(crate) struct Snapshot {
-    pub ledger: Ledger,
-    pub inventory: Arc<Inventory>,
-    pub readings: Arc<Readings>,
+    pub node: NodeState,
     pub warnings: Vec<Warning>,
-    /// Since the start.
-    pub repairs: u64,
     /// That of the last event.
     pub revision: u64,
 }
@@ -64,14 +54,9 @@ pub(crate) struct Shared {
     archive: Archive,
     events: events::Log,
     snapshots: watch::Sender<Arc<Snapshot>>,
-    jobs: mpsc::Sender<Job>,
+    inbox: mpsc::Sender<Event>,
+    replies: requests::Replies,
     runtime: tokio::runtime::Handle,
-}
-
-/// The outcome of a request that is safe to repeat.
-pub(crate) struct Made {
-    pub record: Arc<Record>,
-    pub is_new: bool,
 }
 
 #[derive(Clone)]
@@ -94,145 +79,9 @@ impl Agent {
         self.snapshots.subscribe()
     }
 
-    /// A record as callers may see it, live or released.
-    pub(crate) async fn record(&self, id: &AllocationId) -> Result<Arc<Record>, Refusal> {
-        match self.snapshot().ledger.record(id) {
-            Some(record) if record.is_public() => Ok(record.clone()),
-            Some(_) => Err(unknown(id)),
-            // The ledger forgets a record only after the store has it.
-            None => {
-                let (agent, wanted) = (self.clone(), id.clone());
-                blocking(move || agent.archive.record(&wanted))
-                    .await
-                    .map_err(unavailable)?
-                    .map(Arc::new)
-                    .ok_or_else(|| unknown(id))
-            }
-        }
-    }
-
-    /// The newest released records that `wanted` accepts.
-    pub(crate) async fn released(
-        &self,
-        wanted: impl Fn(&Record) -> bool + Send + 'static,
-        most: usize,
-    ) -> Result<Vec<Record>, Refusal> {
-        let agent = self.clone();
-        blocking(move || agent.archive.newest(wanted, most)).await.map_err(unavailable)
-    }
-
-    /// The record once it has got as far as `phase`, or as it stands after `patience`.
-    pub(crate) async fn wait(
-        &self,
-        id: &AllocationId,
-        phase: Phase,
-        patience: Duration,
-    ) -> Result<Arc<Record>, Refusal> {
-        let mut snapshots = self.subscribe();
-        let reached =
-            snapshots.wait_for(|snapshot| snapshot.ledger.record(id).is_none_or(|record| record.phase >= phase));
-        drop(tokio::time::timeout(patience, reached).await);
-        self.record(id).await
-    }
-
-    pub(crate) async fn renew(&self, caller: Caller, id: AllocationId) -> Result<Arc<Record>, Refusal> {
-        self.ask_about(id, move |core, id, reply| {
-            let renewed =
-                core.managed(&caller, id).and_then(|_| core.ledger.renew(id, now())).and_then(|()| core.record(id));
-            core.answer(reply, renewed);
-        })
-        .await
-    }
-
-    /// Cordons a GPU, or with `None` clears it. Returns it with its index, even if that has made it go.
-    pub(crate) async fn cordon(
-        &self,
-        caller: &Caller,
-        gpu: &str,
-        cordon: Option<Cordon>,
-    ) -> Result<(usize, Card), Refusal> {
-        caller.may_administer("cordon or uncordon")?;
-        let name = gpu_name(gpu);
-        self.ask(move |core, reply| {
-            let outcome = core.ledger.resolve(&name).map(|index| {
-                let before = core.ledger.stock().cards[index].clone();
-                tracing::info!(gpu = %before.gpu.id, ?cordon, "cordon changed");
-                match cordon {
-                    Some(cordon) => core.ledger.cordon(index, cordon),
-                    None => core.ledger.uncordon(index),
-                }
-                let after = core.ledger.stock().cards.iter().find(|card| card.gpu.id == before.gpu.id);
-                (index, after.cloned().unwrap_or(before))
-            });
-            core.answer(reply, outcome);
-        })
-        .await
-    }
-
-    pub(crate) async fn cordon_node(&self, caller: &Caller, cordon: Option<Cordon>) -> Result<(), Refusal> {
-        caller.may_administer("cordon or uncordon")?;
-        self.ask(move |core, reply| {
-            tracing::info!(?cordon, "the node's cordon changed");
-            core.ledger.cordon_node(cordon);
-            core.answer(reply, Ok(()));
-        })
-        .await
-    }
-
-    /// For each GPU node and shared device: whether it should open, and whether that is so.
-    pub(crate) async fn verify(
-        &self,
-        caller: &Caller,
-        id: &AllocationId,
-    ) -> Result<Vec<(DeviceNumber, bool, bool)>, Refusal> {
-        let (record, inventory) = (self.record(id).await?, self.snapshot().inventory.clone());
-        caller.may_manage(&record)?;
-        let fenced = matches!(record.phase, Phase::Active | Phase::Releasing);
-        let cgroup = record.cgroup.clone().filter(|_| fenced).ok_or_else(|| wrong_state(&record, "verified"))?;
-        blocking(move || {
-            let policy = record.policy(&inventory.classes);
-            let devices = Vec::from_iter(&(&inventory.classes.gpu_nodes | &inventory.shared_devices) | &policy.granted);
-            let as_expected = fence::verify(&cgroup, &policy, &devices).map_err(|error| {
-                match error.downcast_ref::<fence::NoDeviceNode>() {
-                    Some(cause) => Code::Unsatisfiable.because(cause.to_string()),
-                    None => failed(error),
-                }
-            })?;
-            Ok(devices.iter().zip(as_expected).map(|(device, fine)| (*device, policy.allows(*device), fine)).collect())
-        })
-        .await
-    }
-
-    pub(crate) fn set_users(&self, users: &Users) {
-        let quota = start::quota(users);
-        self.tell(move |core| core.ledger.set_quota(quota));
-    }
-
-    /// Returns once the owner has shown that it still takes jobs.
-    pub(crate) async fn ping(&self) {
-        let _ = self.ask(|core, reply| core.answer(reply, Ok(()))).await;
-    }
-
-    fn tell(&self, job: impl FnOnce(&mut Core) + Send + 'static) {
-        self.jobs.send(Box::new(job)).expect("the owner runs as long as the process");
-    }
-
-    async fn ask<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(&mut Core, Reply<T>) + Send + 'static,
-    ) -> Result<T, Refusal> {
-        let (reply, answer) = oneshot::channel();
-        self.tell(move |core| job(core, reply));
-        answer.await.unwrap_or_else(|_| Err(Code::Internal.because("the agent dropped the request")))
-    }
-
-    /// Like `ask`, but only once no slow step on that allocation is under way.
-    async fn ask_about<T: Send + 'static>(
-        &self,
-        id: AllocationId,
-        job: impl FnOnce(&mut Core, &AllocationId, Reply<T>) + Send + 'static,
-    ) -> Result<T, Refusal> {
-        self.ask(move |core, reply| core.when_idle(&id.clone(), Box::new(move |core| job(core, &id, reply)))).await
+    /// It is dropped only if the agent has failed to start.
+    fn send(&self, event: Event) {
+        let _ = self.inbox.send(event);
     }
 }
 
@@ -255,19 +104,15 @@ pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send 
     }
 }
 
-fn unknown(id: &AllocationId) -> Refusal {
-    Code::NotFound.because(format!("there is no allocation {id}"))
-}
-
-fn wrong_state(record: &Record, what: &str) -> Refusal {
-    let phase = format!("{:?}", record.phase).to_lowercase();
-    Code::WrongState.because(format!("the allocation {} is {phase}, and cannot be {what}", record.id))
+/// An error with its causes, as the ledger takes it.
+fn cause(error: anyhow::Error) -> String {
+    format!("{error:#}")
 }
 
 fn failed(error: anyhow::Error) -> Refusal {
-    Code::EnforcementFailed.because(format!("{error:#}"))
+    Code::EnforcementFailed.because(cause(error))
 }
 
 fn unavailable(error: anyhow::Error) -> Refusal {
-    Code::StoreUnavailable.because(format!("the store is unavailable: {error:#}"))
+    crate::ledger::unavailable(&cause(error))
 }

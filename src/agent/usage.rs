@@ -24,10 +24,10 @@ impl Agent {
             let mut count = |hold: Hold<'_>| {
                 let microseconds = hold.ended.min(until) - hold.began.max(since);
                 if microseconds > 0 {
-                    *sums.entry(hold.owner.map(str::to_owned)).or_default() += hold.gpus * microseconds as f64 / 1e6;
+                    *sums.entry(hold.owner).or_default() += hold.gpus * microseconds as f64 / 1e6;
                 }
             };
-            let live: Vec<Hold<'_>> = snapshot.ledger.records().filter_map(|record| Hold::of(record, now)).collect();
+            let live: Vec<Hold<'_>> = snapshot.node.records().filter_map(|record| Hold::of(record, now)).collect();
             let counted: HashSet<(&str, i64)> = live.iter().map(|hold| (hold.id, hold.began)).collect();
             live.into_iter().for_each(&mut count);
             agent.archive.holds(since, until, |hold| {

@@ -98,12 +98,12 @@ impl Access {
             self.clients.iter().find(|client| client.cert_name.as_ref().is_some_and(is_named))
         };
         let (owner, role) = match client {
-            Some(client) => (Owner::client(&client.name), client.role.0),
-            None if self.anonymous_read => (Owner::anonymous(), Role::Read),
+            Some(client) => (Owner::Client(client.name.as_str().into()), client.role.0),
+            None if self.anonymous_read => (Owner::Anonymous, Role::Read),
             None if names.is_empty() => return Err(refuse("send a bearer token or a client certificate")),
             None => return Err(refuse("no name of the client certificate is in api.clients")),
         };
-        Ok(Caller { owner, role, uid: None, pid: None, groups: Vec::new() })
+        Ok(Caller { owner, role, pid: None })
     }
 }
 

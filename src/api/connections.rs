@@ -9,13 +9,13 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
 
-use crate::model::Owner;
+use crate::model::{Owner, OwnerKey};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Pool {
     Anonymous,
     Local(u32),
-    Client(Owner),
+    Client(OwnerKey),
 }
 
 pub(super) struct Connections {
@@ -77,9 +77,9 @@ impl Seat {
     /// Moves a connection out of the shared pool once it has shown who it is.
     pub(super) fn claim(&self, owner: &Owner) {
         let mut pool = self.pool.lock().expect("no panic is survived");
-        if *pool == Pool::Anonymous && *owner != Owner::anonymous() {
+        if *pool == Pool::Anonymous && *owner != Owner::Anonymous {
             self.all.leave(&pool, self.serial);
-            *pool = Pool::Client(owner.clone());
+            *pool = Pool::Client(owner.key());
             self.all.enter(pool.clone(), self);
         }
     }

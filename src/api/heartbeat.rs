@@ -50,7 +50,7 @@ impl Heartbeats {
         loop {
             let (snapshot, agent, sender) = (snapshots.borrow_and_update().clone(), agent.clone(), heartbeats.clone());
             let sent = blocking(move || {
-                let allocations = view::allocations(&snapshot, view::live(&snapshot));
+                let allocations = view::live(&snapshot).map(|record| view::allocation(&snapshot, record)).collect();
                 sender.send(&Heartbeat {
                     node: view::node(&agent, &snapshot),
                     gpus: view::gpus(&snapshot),

@@ -1,9 +1,8 @@
 //! The list of allocations, written piece by piece from records that all its readers share.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, Weak};
 
 use axum::body::Body;
 use axum::http::header;
@@ -13,7 +12,7 @@ use tokio::sync::Mutex;
 use super::background::Background;
 use super::view;
 use crate::agent::{Agent, Snapshot};
-use crate::model::{AllocationId, Code, Phase, Record, Refusal};
+use crate::model::{AllocationId, Record, Refusal};
 
 /// A piece ends with the record that takes it past this size.
 const PIECE_BYTES: usize = 16 << 10;
@@ -27,13 +26,13 @@ static WRITERS: Background = Background::new(1);
 pub(super) fn live(snapshot: Arc<Snapshot>, fits: impl Fn(&Record) -> bool + Send + 'static) -> Response {
     let mut last_serial = 0;
     respond(snapshot, move |snapshot, list| {
-        for (count, record) in snapshot.ledger.records_in_order_after(last_serial).enumerate() {
+        for (count, record) in snapshot.node.records_in_order_after(last_serial).enumerate() {
             // Records that were restored from cgroups can share a serial, and must go into one piece.
             if (list.is_full() || count >= PIECE_RECORDS) && record.serial != last_serial {
                 return Progress::More;
             }
             last_serial = record.serial;
-            if record.is_public() && record.phase != Phase::Released && fits(record) {
+            if record.is_public() && fits(record) {
                 list.push(snapshot, record);
             }
         }
@@ -52,25 +51,13 @@ impl Released {
         agent: Agent,
         fits: impl Fn(&Record) -> bool + Send + 'static,
     ) -> Result<Response, Refusal> {
-        // One reader at a time reads the store. The task keeps the lock even if that reader hangs up.
+        // One reader at a time reads the store, and keeps the lock until it has, even if it hangs up.
         let mut in_use = self.0.clone().lock_owned().await;
         in_use.retain(|_, record| record.strong_count() > 0);
         let snapshot = agent.snapshot();
-        let reading = tokio::spawn(async move {
-            let (sender, found) = mpsc::channel();
-            let state = RefCell::new((in_use, 0));
-            // Each record is swapped for the shared one as the store reads it, so that no reader ever has a whole
-            // list of its own. Accepting a record only tells the store to stop.
-            let collect_until_full = move |record: &Record| {
-                let (in_use, count) = &mut *state.borrow_mut();
-                if fits(record) && sender.send(share(in_use, record)).is_ok() {
-                    *count += 1;
-                }
-                *count == MAX_RELEASED_LISTED
-            };
-            agent.released(collect_until_full, 1).await.map(|_| Vec::from_iter(found.try_iter()))
-        });
-        let mut newest_first = reading.await.map_err(|error| Code::Internal.because(error.to_string()))??;
+        // Each record is swapped for the shared one as it is read, so that no reader has a whole list of its own.
+        let select = move |record: Record| fits(&record).then(|| share(&mut in_use, record));
+        let mut newest_first = agent.released(select, MAX_RELEASED_LISTED).await?;
         Ok(respond(snapshot, move |snapshot, list| {
             while !list.is_full() {
                 let Some(record) = newest_first.pop() else { return Progress::Done };
@@ -81,9 +68,9 @@ impl Released {
     }
 }
 
-fn share(in_use: &mut HashMap<AllocationId, Weak<Record>>, record: &Record) -> Arc<Record> {
-    in_use.get(&record.id).and_then(Weak::upgrade).filter(|shared| **shared == *record).unwrap_or_else(|| {
-        let record = Arc::new(record.clone());
+fn share(in_use: &mut HashMap<AllocationId, Weak<Record>>, record: Record) -> Arc<Record> {
+    in_use.get(&record.id).and_then(Weak::upgrade).filter(|shared| **shared == record).unwrap_or_else(|| {
+        let record = Arc::new(record);
         in_use.insert(record.id.clone(), Arc::downgrade(&record));
         record
     })
@@ -105,7 +92,7 @@ impl ListText {
         if std::mem::replace(&mut self.has_items, true) {
             self.bytes.push(b',');
         }
-        serde_json::to_writer(&mut self.bytes, &view::listed(snapshot, record)).expect("the wire types serialise");
+        serde_json::to_writer(&mut self.bytes, &view::allocation(snapshot, record)).expect("the wire types serialise");
     }
 
     fn is_full(&self) -> bool {

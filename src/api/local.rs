@@ -61,5 +61,5 @@ fn carried_groups(peer: &UCred) -> Vec<u32> {
 }
 
 fn new_caller(peer: &UCred, name: &str, role: Role, groups: Vec<u32>) -> Caller {
-    Caller { owner: Owner::user(name), role, uid: Some(peer.uid()), pid: peer.pid().map(|pid| pid as u32), groups }
+    Caller { owner: Owner::user(peer.uid(), name, groups), role, pid: peer.pid().map(|pid| pid as u32) }
 }

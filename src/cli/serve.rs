@@ -68,7 +68,7 @@ impl Serve {
             sd_notify::notify(&[NotifyState::Ready])?;
             tracing::info!(?socket, cgroup_version = ?agent.fence.version(), "ready");
             if self.is_simulated() {
-                simulate::suggest(agent.snapshot().inventory.gpus.len(), &socket, agent.fence.is_enforcing())?;
+                simulate::suggest(agent.snapshot().node.inventory().gpus.len(), &socket, agent.fence.is_enforcing())?;
             }
             loop {
                 tokio::select! {
@@ -112,23 +112,16 @@ impl Serve {
 }
 
 impl Mirror for Specs {
-    fn show(&mut self, snapshot: &Snapshot, record: &Record) {
-        warn_of_spec(self.write(&api::allocation(snapshot, record), &snapshot.inventory.shared_devices));
+    fn show(&mut self, snapshot: &Snapshot, record: &Record) -> Result<()> {
+        self.write(&api::allocation(snapshot, record), &snapshot.node.discovery().shared_devices)
     }
 
-    fn hide(&mut self, id: &AllocationId) {
-        warn_of_spec(self.remove(id));
+    fn hide(&mut self, id: &AllocationId) -> Result<()> {
+        self.remove(id)
     }
 
-    fn tidy(&mut self) {
-        warn_of_spec(self.remove_stale());
-    }
-}
-
-/// Only containers need the specs, so nothing else fails with them.
-fn warn_of_spec(outcome: Result<()>) {
-    if let Err(error) = outcome {
-        tracing::warn!(cause = ?format!("{error:#}"), "the CDI specs are out of date");
+    fn remove_stale(&mut self) -> Result<()> {
+        Specs::remove_stale(self)
     }
 }
 

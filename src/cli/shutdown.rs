@@ -14,6 +14,7 @@ use nix::sys::signal::Signal;
 use super::output;
 use crate::client::Client;
 use crate::config::Config;
+use crate::model;
 use crate::process::{self, systemd};
 use crate::wire::{Allocation, AllocationFilter, State};
 
@@ -94,7 +95,7 @@ fn running_jobs(socket: &Path) -> Result<Vec<String>> {
     let client = Client::builder(socket.to_string_lossy()).timeout(Duration::from_secs(10)).build()?;
     let all = client.allocations(&AllocationFilter::default())?.allocations.into_iter();
     let is_service =
-        |one: &Allocation| one.cgroup.iter().flat_map(|own| &own.attached).any(|name| systemd::is_service(name));
+        |one: &Allocation| one.cgroup.iter().flat_map(|own| &own.attached).any(|name| model::is_service(name));
     let running = all.filter(|one| one.state != State::Queued && !is_service(one));
     Ok(running.map(|one| one.id.to_string()).collect())
 }

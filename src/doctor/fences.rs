@@ -5,13 +5,13 @@ use nix::unistd::geteuid;
 use super::{Findings, Running, listed, logins, warnings};
 use crate::config::Cgroups;
 use crate::fence::trial::Ground;
-use crate::model::Inventory;
+use crate::model::Discovery;
 use crate::wire::{Access, AllocationFilter, Code, Origin, State, word};
 
 const OTHERS_RULE: &str = "remove that rule (a unit's DevicePolicy= or DeviceAllow=, or a container's device list), \
     or set cgroups.hierarchy to a place outside it";
 
-pub(super) fn check(findings: &mut Findings, settings: &Cgroups, inventory: &Inventory, agent: Option<&Running>) {
+pub(super) fn check(findings: &mut Findings, settings: &Cgroups, discovery: &Discovery, agent: Option<&Running>) {
     let ground = mounts(findings, settings);
     if geteuid().is_root() {
         findings.ok("privileges", "running as root");
@@ -21,13 +21,13 @@ pub(super) fn check(findings: &mut Findings, settings: &Cgroups, inventory: &Inv
     let Some(ground) = ground.filter(|_| geteuid().is_root()) else {
         return findings.skip("fence", "it takes root and a real cgroup mount to try one");
     };
-    trial(findings, &ground, inventory);
+    trial(findings, &ground, discovery);
     if let Some(agent) = agent
         && let Err(error) = allocations(findings, agent)
     {
         findings.fail("allocations", error, warnings::SEE_THE_LOG);
     }
-    let denied = &inventory.classes.gpu_nodes - &inventory.classes.desktop_nodes;
+    let denied = &discovery.classes.gpu_nodes - &discovery.classes.desktop_nodes;
     logins::check(findings, &ground, settings, agent, &denied);
 }
 
@@ -53,10 +53,10 @@ fn mounts(findings: &mut Findings, settings: &Cgroups) -> Option<Ground> {
     Some(ground)
 }
 
-fn trial(findings: &mut Findings, ground: &Ground, inventory: &Inventory) {
+fn trial(findings: &mut Findings, ground: &Ground, discovery: &Discovery) {
     let fix = "run on Linux 4.18 or later with CONFIG_CGROUP_DEVICE or CONFIG_CGROUP_BPF, with the cgroup mount \
         writable, and with CAP_SYS_ADMIN and CAP_MKNOD";
-    let outcome = match ground.try_fence(&inventory.classes, &inventory.shared_devices) {
+    let outcome = match ground.try_fence(&discovery.classes, &discovery.shared_devices) {
         Ok(outcome) => outcome,
         Err(error) => return findings.fail("fence", error, fix),
     };

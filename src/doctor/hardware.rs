@@ -7,42 +7,42 @@ use std::path::PathBuf;
 use super::{Findings, Running, listed, warnings};
 use crate::config::Gpus;
 use crate::gpu::{Hardware, device_at};
-use crate::model::{DeviceNumber, Inventory, SIMULATED_MAJOR, WithheldReason};
+use crate::model::{DeviceNumber, Discovery, SIMULATED_MAJOR, WithheldReason};
 use crate::wire::{Gpu, word};
 
-pub(super) fn check(findings: &mut Findings, settings: &Gpus, agent: Option<&Running>) -> Inventory {
+pub(super) fn check(findings: &mut Findings, settings: &Gpus, agent: Option<&Running>) -> Discovery {
     let hardware = match Hardware::new(settings) {
         Ok(hardware) => hardware,
         Err(error) => {
             findings.fail("gpus", error, "correct the [gpus] settings");
-            return Inventory::default();
+            return Discovery::default();
         }
     };
     // An agent knows better than a guarded login can, and may have let go of the driver for an upgrade.
     hardware.hold_driver(agent.is_none());
-    let mut inventory = hardware.discover();
-    let mut nodes: Vec<&Vec<DeviceNumber>> = inventory.gpus.iter().map(|gpu| &gpu.devices).collect();
+    let mut discovery = hardware.discover();
+    let mut nodes: Vec<&Vec<DeviceNumber>> = discovery.gpus.iter().map(|gpu| &gpu.devices).collect();
     match agent {
         Some(agent) => {
             nodes = agent.gpus.iter().map(|gpu| &gpu.devices).collect();
-            inventory.classes.gpu_nodes.extend(nodes.iter().copied().flatten());
+            discovery.classes.gpu_nodes.extend(nodes.iter().copied().flatten());
             let for_jobs = agent.gpus.iter().filter(|gpu| !is_excluded(gpu)).flat_map(|gpu| &gpu.devices);
-            inventory.classes.desktop_nodes = &inventory.classes.desktop_nodes - &for_jobs.copied().collect();
+            discovery.classes.desktop_nodes = &discovery.classes.desktop_nodes - &for_jobs.copied().collect();
             health(findings, &agent.gpus);
         }
-        None => warnings::explain(findings, &inventory.warnings),
+        None => warnings::explain(findings, &discovery.warnings),
     }
     if nodes.is_empty() {
         let fix = "load the GPU's driver (`nvidia-smi` or `rocm-smi` should list it), or declare them in gpus.devices";
         findings.warn("gpus", "none found", fix);
-        return inventory;
+        return discovery;
     }
-    let driver = inventory.driver_version.as_ref().map(|version| format!(", with NVIDIA's driver {version}"));
+    let driver = discovery.driver_version.as_ref().map(|version| format!(", with NVIDIA's driver {version}"));
     let how = if settings.devices.is_some() { "declared" } else { "found" };
     findings.ok("gpus", format_args!("{} {how}{}", nodes.len(), driver.unwrap_or_default()));
     let main_nodes = nodes.iter().filter_map(|devices| devices.first()).copied();
     device_nodes(findings, settings, main_nodes.filter(|node| node.major != SIMULATED_MAJOR).collect());
-    inventory
+    discovery
 }
 
 fn is_excluded(gpu: &Gpu) -> bool {

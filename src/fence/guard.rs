@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::layer::is_there;
-use super::{Act, Fence, label};
-use crate::model::{DeviceClasses, Policy};
+use super::{Action, Fence, label};
+use crate::model::{DeviceClasses, DevicePolicy};
 
 const GUARDS: &str = "guards";
 
@@ -18,9 +18,10 @@ impl Fence {
         &self.guards
     }
 
-    /// Whether the guard was, or with [`Act::Look`] is, missing from a guarded cgroup that is there.
-    pub(crate) fn guard(&self, folder: &Path, classes: &DeviceClasses, act: Act) -> Result<bool> {
-        match self.devices().restrict(folder, &Policy { classes, granted: classes.desktop_nodes.clone() }, act) {
+    /// Whether the guard was, or with [`Action::Check`] is, missing from a guarded cgroup that is there.
+    pub(crate) fn guard(&self, folder: &Path, classes: &DeviceClasses, action: Action) -> Result<bool> {
+        match self.devices().restrict(folder, &DevicePolicy { classes, granted: classes.desktop_nodes.clone() }, action)
+        {
             Err(_) if !is_there(folder) => Ok(false),
             outcome => outcome,
         }

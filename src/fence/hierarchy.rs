@@ -8,12 +8,12 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 
-use super::layer::{Layer, children, inode, is_unified};
+use super::layer::{Layer, children, inode};
 use super::limits::Limits;
 use super::mounts::Mounts;
 use super::{Fence, occupants, remove};
 use crate::config::Cgroups;
-use crate::model::{Cgroup, DeviceClasses, Policy, Warning};
+use crate::model::{Cgroup, DeviceClasses, DevicePolicy, Warning};
 use crate::process;
 
 impl Fence {
@@ -36,9 +36,7 @@ impl Fence {
                 "the cgroup mounts are plain folders, so the kernel denies nothing",
             ));
         }
-        let on_v1 = trackers.iter().chain([&hierarchy]).filter(|folder| !is_unified(folder));
         let fence = Self {
-            on_v1: on_v1.map(Into::into).collect(),
             limits: Limits::new(&mounts, settings, node_cpus, &mut warnings),
             guards: settings.guard.iter().map(|name| name.below(&mounts.devices)).collect(),
             lock: Mutex::new(lock),
@@ -52,9 +50,9 @@ impl Fence {
     }
 
     /// Makes the hierarchy again if it has been removed, and lets it pass every device of the host.
-    pub(crate) fn tend(&self, classes: &DeviceClasses) -> Result<()> {
+    pub(crate) fn prepare(&self, classes: &DeviceClasses) -> Result<()> {
         self.reclaim()?;
-        self.devices().prepare_hierarchy(&self.hierarchy, &Policy { classes, granted: BTreeSet::new() })
+        self.devices().prepare_hierarchy(&self.hierarchy, &DevicePolicy { classes, granted: BTreeSet::new() })
     }
 
     /// True if the hierarchy had been removed, and is a new one now.
@@ -78,14 +76,14 @@ impl Fence {
     pub(crate) fn found(&self, folder: &Path) -> Cgroup {
         let namesakes =
             self.other_hierarchies().into_iter().map(|home| home.join(folder.file_name().unwrap_or_default()));
-        Cgroup { companions: namesakes.filter(|folder| folder.is_dir()).collect(), ..self.bare(folder.to_owned()) }
+        Cgroup { companions: namesakes.filter(|folder| folder.is_dir()).collect(), ..self.cgroup_at(folder.to_owned()) }
     }
 
     /// Removes the cgroups and lifts the guard. Changes nothing while any has a process.
     pub(crate) fn teardown(self) -> Result<()> {
         let mut cgroups = Vec::new();
         for found in self.folders()?.iter().map(|folder| self.found(folder)) {
-            let cgroup = super::read_record(&found)?.and_then(|record| record.cgroup).unwrap_or(found);
+            let cgroup = super::read_record(&found)?.and_then(|record| record.cgroup().cloned()).unwrap_or(found);
             ensure!(!occupants(&cgroup)?.any, "a job is still running in {}", cgroup.path.display());
             cgroups.push(cgroup);
         }

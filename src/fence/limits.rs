@@ -55,12 +55,13 @@ impl Limits {
         }
     }
 
-    /// The hierarchy's folders for the cpu and memory limits that apply to a request.
-    pub(super) fn homes(&self, request: &Request) -> [Option<&PathBuf>; 2] {
-        [
-            self.cpu.as_ref().filter(|_| request.cpus.is_some() || self.part < 1.0),
-            self.memory.as_ref().filter(|_| request.memory_mib.is_some()),
-        ]
+    /// The hierarchy's folders for cpu and for memory limits.
+    pub(super) fn homes(&self) -> [Option<&PathBuf>; 2] {
+        [self.cpu.as_ref(), self.memory.as_ref()]
+    }
+
+    pub(super) fn caps_cpu(&self) -> bool {
+        self.part < 1.0
     }
 
     pub(super) fn folders(&self) -> impl Iterator<Item = &PathBuf> {

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 
 use super::layer::{Layer, children, get, inode, is_populated, put, subtree, unless_gone};
 use super::{Fence, Location, mock, probe};
-use crate::model::{Cgroup, CgroupVersion, Member, Pinned};
+use crate::model::{Cgroup, CgroupVersion, Member, ProcessId};
 use crate::process;
 
 /// After this long, a round of killing gives way to other allocations' rounds.
@@ -125,20 +125,24 @@ pub(crate) fn kill(cgroup: &Cgroup) -> Result<()> {
 }
 
 impl Fence {
-    pub(crate) fn locate(&self, pid: u32) -> Location<'_> {
-        let mut location = self.mounts.locate(pid);
+    pub(crate) fn locate(&self, pid: u32) -> Result<Location<'_>> {
+        let mut location = self.mounts.locate(pid)?;
         if self.mounts.layer == Layer::Mock {
             let has = |folder: &PathBuf| {
                 mock::joined(folder)
                     .is_ok_and(|joined| joined.iter().any(|process| process.pid == pid && process::is_alive(*process)))
             };
-            location.mock.extend(children(&self.hierarchy).unwrap_or_default().into_iter().filter(has));
+            location.mock.extend(children(&self.hierarchy)?.into_iter().filter(has));
         }
-        location
+        Ok(location)
+    }
+
+    pub(crate) fn cgroups_of(&self, pid: u32) -> Result<Vec<PathBuf>> {
+        Ok(self.locate(pid)?.folders())
     }
 
     /// Moves a process in, which can take some milliseconds.
-    pub(crate) fn join(&self, cgroup: &Cgroup, process: Pinned) -> Result<()> {
+    pub(crate) fn join(&self, cgroup: &Cgroup, process: ProcessId) -> Result<()> {
         let pid = process.pid;
         // The fence comes last: systemd would move a process that it still counts as its own back out.
         for folder in cgroup.folders().rev() {
@@ -151,7 +155,7 @@ impl Fence {
         }
         // Joining a zombie succeeds, and joins nothing.
         let inside = cgroup.mock
-            || self.mounts.locate(pid).beside(&cgroup.path).is_some_and(|folder| folder.starts_with(&cgroup.path));
+            || self.mounts.locate(pid)?.beside(&cgroup.path).is_some_and(|folder| folder.starts_with(&cgroup.path));
         ensure!(
             inside && process::is_alive(process),
             "process {pid} is not in {} after joining it",
@@ -161,14 +165,17 @@ impl Fence {
     }
 
     /// Puts a process back where it was, as far as it has been moved.
-    pub(crate) fn send_home(&self, cgroup: &Cgroup, member: &Member) -> Result<()> {
+    pub(crate) fn move_back(&self, cgroup: &Cgroup, member: &Member) -> Result<()> {
         let pid = member.process.pid;
         if cgroup.mock {
             return cgroup
                 .folders()
                 .try_for_each(|folder| mock::prune(folder, |process| process == member.process).map(drop));
         }
-        let location = self.mounts.locate(pid);
+        let location = match self.mounts.locate(pid) {
+            Err(_) if !process::is_alive(member.process) => return Ok(()),
+            location => location?,
+        };
         for home in &member.homes {
             let moved = location.beside(home).is_some_and(|now| cgroup.folders().any(|folder| now.starts_with(folder)));
             if moved && process::is_alive(member.process) {

@@ -11,7 +11,8 @@ use anyhow::{Context, Result, ensure};
 use super::layer::{subtree, unless_gone};
 use super::parent_of;
 use super::v1::rules::{Change, RuleList};
-use crate::model::Pinned;
+use crate::format;
+use crate::model::ProcessId;
 use crate::process;
 
 const LIST: &str = "devices.list";
@@ -68,12 +69,12 @@ fn save(folder: &Path, list: &RuleList) -> Result<()> {
     Ok(replace(&folder.join(LIST), list.listing().as_bytes())?)
 }
 
-pub(super) fn join(folder: &Path, process: Pinned) -> Result<()> {
+pub(super) fn join(folder: &Path, process: ProcessId) -> Result<()> {
     let _alone = TASKS.lock();
     let mut joined = joined(folder)?;
     if !joined.contains(&process) {
         joined.push(process);
-        replace(&folder.join(JOINED), &serde_json::to_vec(&joined)?)?;
+        replace(&folder.join(JOINED), &format::processes_to_json(&joined)?)?;
         let tasks = read(&folder.join("tasks"))?.unwrap_or_default();
         let lines: String = tasks.split_whitespace().map(|task| format!("{task}\n")).collect();
         fs::write(folder.join("tasks"), format!("{lines}{}\n", process.pid))?;
@@ -81,22 +82,22 @@ pub(super) fn join(folder: &Path, process: Pinned) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn joined(folder: &Path) -> Result<Vec<Pinned>> {
-    Ok(read(&folder.join(JOINED))?.map(|text| serde_json::from_str(&text)).transpose()?.unwrap_or_default())
+pub(super) fn joined(folder: &Path) -> Result<Vec<ProcessId>> {
+    Ok(read(&folder.join(JOINED))?.map(|text| format::processes_from_json(&text)).transpose()?.unwrap_or_default())
 }
 
 /// Takes from `tasks` those of the agent's own processes that `leaves` picks or that have ended.
 /// Returns the rest of them, and whether the folder counts as occupied.
-pub(super) fn prune(folder: &Path, leaves: impl Fn(Pinned) -> bool) -> Result<(Vec<u32>, bool)> {
+pub(super) fn prune(folder: &Path, leaves: impl Fn(ProcessId) -> bool) -> Result<(Vec<u32>, bool)> {
     let _alone = TASKS.lock();
     let Some(tasks) = read(&folder.join("tasks"))? else { return Ok((Vec::new(), folder.exists())) };
-    let (stay, go): (Vec<Pinned>, Vec<Pinned>) =
+    let (stay, go): (Vec<ProcessId>, Vec<ProcessId>) =
         joined(folder)?.into_iter().partition(|process| !leaves(*process) && process::is_alive(*process));
     let rest: Vec<&str> =
         tasks.split_whitespace().filter(|task| !go.iter().any(|process| task.parse() == Ok(process.pid))).collect();
     if !go.is_empty() {
         fs::write(folder.join("tasks"), rest.iter().map(|task| format!("{task}\n")).collect::<String>())?;
-        replace(&folder.join(JOINED), &serde_json::to_vec(&stay)?)?;
+        replace(&folder.join(JOINED), &format::processes_to_json(&stay)?)?;
     }
     Ok((stay.iter().map(|process| process.pid).collect(), !rest.is_empty()))
 }

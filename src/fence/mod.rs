@@ -18,7 +18,6 @@ mod v1;
 mod v2;
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -28,39 +27,39 @@ use anyhow::Result;
 use sha2::{Digest, Sha256};
 
 use crate::config::CgroupName;
-use crate::model::{AllocationId, Attached, Cgroup, CgroupVersion, DeviceNumber, Policy, Request, Warning};
+use crate::model::{Attached, Cgroup, CgroupLayout, CgroupVersion, DeviceNumber, DevicePolicy, Request, Warning};
 pub(crate) use label::{NewerLabel, read_record, write_record};
-use layer::{Layer, is_populated, subtree};
+use layer::{Layer, subtree};
 pub(crate) use layer::{inode, is_there};
-pub(crate) use members::{is_occupied, kill, occupants, terminate};
+pub(crate) use members::{Occupants, is_occupied, kill, occupants, terminate};
 pub(crate) use mounts::Location;
 pub(crate) use probe::{NoDeviceNode, serve as serve_probe};
 
 /// What to do about a fence that differs from its policy.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Act {
+pub(crate) enum Action {
     /// Only say so.
-    Look,
+    Check,
     /// Make the smallest change, with processes inside.
-    Mend,
+    Repair,
     /// Anything goes: the cgroup is new and empty.
-    Make,
+    Create,
 }
 
 /// Device rules, as one cgroup version has them. A change counts only once it has been read back.
 trait DeviceFence {
-    fn prepare_hierarchy(&self, folder: &Path, policy: &Policy<'_>) -> Result<()>;
+    fn prepare_hierarchy(&self, folder: &Path, policy: &DevicePolicy<'_>) -> Result<()>;
 
     /// Fences a cgroup that has just been made.
-    fn fence_new(&self, folder: &Path, policy: &Policy<'_>) -> Result<()> {
-        self.enforce(folder, policy, Act::Make).map(drop)
+    fn fence_new(&self, folder: &Path, policy: &DevicePolicy<'_>) -> Result<()> {
+        self.enforce(folder, policy, Action::Create).map(drop)
     }
 
     /// Makes one of our own cgroups open exactly what `policy` allows. True if it did not.
-    fn enforce(&self, folder: &Path, policy: &Policy<'_>, act: Act) -> Result<bool>;
+    fn enforce(&self, folder: &Path, policy: &DevicePolicy<'_>, action: Action) -> Result<bool>;
 
     /// Makes somebody else's cgroup open no more than `policy` allows. True if it did.
-    fn restrict(&self, folder: &Path, policy: &Policy<'_>, act: Act) -> Result<bool>;
+    fn restrict(&self, folder: &Path, policy: &DevicePolicy<'_>, action: Action) -> Result<bool>;
 
     /// Undoes `restrict`.
     fn lift(&self, folder: &Path) -> Result<()>;
@@ -90,8 +89,6 @@ pub(crate) struct Fence {
     hierarchy: PathBuf,
     /// The hierarchy's folder in each of `mounts.trackers`.
     trackers: Vec<PathBuf>,
-    /// Those of `hierarchy` and `trackers` that keep no count of their processes.
-    on_v1: BTreeSet<OsString>,
     limits: limits::Limits,
     guards: Vec<PathBuf>,
     lock: Mutex<File>,
@@ -115,36 +112,30 @@ impl Fence {
         name.below(&self.mounts.devices)
     }
 
-    /// The cgroup that an allocation would get.
-    pub(crate) fn plan(&self, id: &AllocationId, request: &Request) -> Cgroup {
-        let path = self.hierarchy.join(id.as_str());
-        let [cpu, memory] = self.limits.homes(request).map(|home| home.map(|home| home.join(id.as_str())));
-        let all = self.trackers.iter().map(|home| home.join(id.as_str())).chain(cpu.clone()).chain(memory.clone());
-        // Controllers can share a mount.
-        let companions: BTreeSet<PathBuf> = all.filter(|folder| *folder != path).collect();
-        Cgroup { companions: companions.into_iter().collect(), cpu, memory, ..self.bare(path) }
+    pub(crate) fn layout(&self) -> CgroupLayout {
+        let ([cpu, memory], caps_cpu) = (self.limits.homes().map(Option::<&PathBuf>::cloned), self.limits.caps_cpu());
+        let (hierarchy, trackers, guards) = (self.hierarchy.clone(), self.trackers.clone(), self.guards.clone());
+        CgroupLayout {
+            version: self.version(),
+            mock: !self.is_enforcing(),
+            hierarchy,
+            trackers,
+            cpu,
+            caps_cpu,
+            memory,
+            guards,
+        }
     }
 
     /// Makes a planned cgroup, with its fence and its limits.
-    pub(crate) fn make(&self, cgroup: &Cgroup, policy: &Policy<'_>, request: &Request) -> Result<()> {
+    pub(crate) fn make(&self, cgroup: &Cgroup, policy: &DevicePolicy<'_>, request: &Request) -> Result<()> {
         if self.reclaim()? {
-            self.tend(policy.classes)?;
+            self.prepare(policy.classes)?;
         }
         self.mounts.layer.make(&cgroup.path)?;
         device_fence(cgroup).fence_new(&cgroup.path, policy)?;
         cgroup.companions.iter().try_for_each(|folder| self.mounts.layer.make_all(folder))?;
         self.limits.apply(cgroup, request)
-    }
-
-    /// Removes an allocation's cgroups if they have no process and no child, of which the kernel is the
-    /// judge. That spares most releases every listing. False leaves the fence as it was.
-    pub(crate) fn remove_if_bare(&self, cgroup: &Cgroup) -> Result<bool> {
-        // Since Linux 7.1 `rmdir` overlooks a process that is exiting, and may still have a GPU open.
-        let mut counted = cgroup.folders().filter(|folder| !self.on_v1.contains(parent_of(folder).as_os_str()));
-        if cgroup.mock || !cgroup.attached.is_empty() || counted.any(is_populated) {
-            return Ok(false);
-        }
-        cgroup.folders().rev().try_fold(true, |bare, folder| Ok(bare && Layer::Kernel.remove(folder)?))
     }
 
     /// Brings the cap, and the CPU limits below it, into line with the settings.
@@ -157,30 +148,35 @@ impl Fence {
     }
 
     /// One folder of the fencing hierarchy, as a cgroup.
-    pub(crate) fn bare(&self, path: PathBuf) -> Cgroup {
-        self.mounts.bare(path)
+    pub(crate) fn cgroup_at(&self, path: PathBuf) -> Cgroup {
+        self.mounts.cgroup_at(path)
     }
 
     fn devices(&self) -> Box<dyn DeviceFence> {
-        device_fence(&self.bare(self.hierarchy.join("any")))
+        device_fence(&self.cgroup_at(self.hierarchy.join("any")))
     }
 }
 
 /// Compares an allocation's own cgroup with its policy. True if it differed.
-pub(crate) fn enforce(cgroup: &Cgroup, policy: &Policy<'_>, act: Act) -> Result<bool> {
+pub(crate) fn enforce(cgroup: &Cgroup, policy: &DevicePolicy<'_>, action: Action) -> Result<bool> {
     let devices = device_fence(cgroup);
-    if act != Act::Look {
+    if action != Action::Check {
         devices.prepare_hierarchy(parent_of(&cgroup.path), policy)?;
     }
-    devices.enforce(&cgroup.path, policy, act)
+    devices.enforce(&cgroup.path, policy, action)
 }
 
 /// The same for one of its attached cgroups, which may be gone.
-pub(crate) fn restrict(cgroup: &Cgroup, attached: &Attached, policy: &Policy<'_>, act: Act) -> Result<bool> {
+pub(crate) fn restrict(
+    cgroup: &Cgroup,
+    attached: &Attached,
+    policy: &DevicePolicy<'_>,
+    action: Action,
+) -> Result<bool> {
     if inode(&attached.path) != Some(attached.inode) {
         return Ok(false);
     }
-    device_fence(cgroup).restrict(&attached.path, policy, act)
+    device_fence(cgroup).restrict(&attached.path, policy, action)
 }
 
 /// Hands an attached cgroup back as it was.
@@ -201,7 +197,7 @@ pub(crate) fn opens(cgroup: &Cgroup, devices: &BTreeSet<DeviceNumber>) -> Result
 }
 
 /// For each device, whether a process finds it as `policy` says, in the cgroup and in each attached one.
-pub(crate) fn verify(cgroup: &Cgroup, policy: &Policy<'_>, devices: &[DeviceNumber]) -> Result<Vec<bool>> {
+pub(crate) fn verify(cgroup: &Cgroup, policy: &DevicePolicy<'_>, devices: &[DeviceNumber]) -> Result<Vec<bool>> {
     let attached = cgroup.attached.iter().map(|attached| &attached.path).filter(|folder| is_there(folder));
     let mut as_expected = vec![true; devices.len()];
     for folder in std::iter::once(&cgroup.path).chain(attached) {

@@ -9,7 +9,7 @@ use nix::sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, statfs};
 use super::layer::Layer;
 use super::table::{self, Mount};
 use crate::config::{Cgroups, VersionChoice};
-use crate::model::{Cgroup, CgroupVersion, Member, Pinned};
+use crate::model::{Cgroup, CgroupVersion, Member, ProcessId};
 use crate::process;
 
 pub(super) struct Mounts {
@@ -68,13 +68,13 @@ impl Mounts {
     }
 
     /// One folder of the fencing hierarchy, as a cgroup.
-    pub(super) fn bare(&self, path: PathBuf) -> Cgroup {
+    pub(super) fn cgroup_at(&self, path: PathBuf) -> Cgroup {
         let (version, mock) = (self.version, self.layer == Layer::Mock);
         Cgroup { version, mock, path, companions: Vec::new(), cpu: None, memory: None, attached: Vec::new() }
     }
 
-    pub(super) fn locate(&self, pid: u32) -> Location<'_> {
-        let lines = process::cgroups(pid).unwrap_or_default();
+    pub(super) fn locate(&self, pid: u32) -> Result<Location<'_>> {
+        let lines = process::cgroups(pid).with_context(|| format!("cannot read /proc/{pid}/cgroup"))?;
         let folder_in = |mount: &Mount| {
             let line = lines.iter().find(|line| match mount.version {
                 CgroupVersion::V1 => line.controllers.first().is_some_and(|controller| mount.has(controller)),
@@ -82,7 +82,7 @@ impl Mounts {
             })?;
             Some(mount.point.join(Path::new(&line.pathname).strip_prefix(&mount.root).ok()?))
         };
-        Location { found: self.kernel.iter().map(|mount| (mount, folder_in(mount))).collect(), mock: Vec::new() }
+        Ok(Location { found: self.kernel.iter().map(|mount| (mount, folder_in(mount))).collect(), mock: Vec::new() })
     }
 }
 
@@ -99,7 +99,7 @@ impl Location<'_> {
     }
 
     /// Notes where the process is, so that it can be put back after joining `cgroup`.
-    pub(crate) fn member(&self, cgroup: &Cgroup, process: Pinned) -> Member {
+    pub(crate) fn member(&self, cgroup: &Cgroup, process: ProcessId) -> Member {
         let homes = cgroup.folders().filter(|_| !cgroup.mock).filter_map(|folder| self.beside(folder));
         Member { process, homes: homes.map(Path::to_owned).collect() }
     }

@@ -10,9 +10,9 @@ use anyhow::{Result, ensure};
 use super::layer::Layer;
 use super::mounts::Mounts;
 use super::v1::rules::OPEN;
-use super::{Act, device_fence, enforce, opens, remove};
+use super::{Action, device_fence, enforce, opens, remove};
 use crate::config::{CgroupName, Cgroups};
-use crate::model::{Cgroup, CgroupVersion, DeviceClasses, DeviceNumber, Policy, SIMULATED_MAJOR};
+use crate::model::{Cgroup, CgroupVersion, DeviceClasses, DeviceNumber, DevicePolicy, SIMULATED_MAJOR};
 
 const DEV_NULL: DeviceNumber = DeviceNumber::new(1, 3);
 /// They stand in for GPUs on a host that has too few for a trial.
@@ -67,14 +67,14 @@ impl Ground {
 
     /// Those of `devices` that a process in somebody else's cgroup can open.
     pub(crate) fn opens(&self, name: &CgroupName, devices: &BTreeSet<DeviceNumber>) -> Result<BTreeSet<DeviceNumber>> {
-        opens(&self.mounts.bare(name.below(self.mount())), devices)
+        opens(&self.mounts.cgroup_at(name.below(self.mount())), devices)
     }
 
     /// Fences a scratch cgroup as a grant would. It stands beside the hierarchy, since an agent
     /// adopts or removes whatever appears inside.
     pub(crate) fn try_fence(&self, classes: &DeviceClasses, shared: &BTreeSet<DeviceNumber>) -> Result<Outcome> {
         let parent = self.hierarchy.ancestors().skip(1).find(|folder| folder.is_dir()).unwrap_or(self.mount());
-        let scratch = self.mounts.bare(parent.join(format!("gpufence-doctor-{:08x}", fastrand::u32(..))));
+        let scratch = self.mounts.cgroup_at(parent.join(format!("gpufence-doctor-{:08x}", fastrand::u32(..))));
         self.mounts.layer.make(&scratch.path)?;
         let outcome = self.try_below(&scratch, classes, shared);
         // The kernel counts a probe for some milliseconds after its end.
@@ -101,12 +101,12 @@ impl Ground {
         let (open, shut): (Vec<_>, Vec<_>) = probe(scratch)?.into_iter().partition(|(_, access)| *access == OPEN);
         let open: BTreeSet<DeviceNumber> = open.into_iter().map(|(device, _)| device).collect();
         let granted = classes.gpu_nodes.intersection(&open).next().copied();
-        let policy = Policy { classes: &classes, granted: granted.into_iter().collect() };
+        let policy = DevicePolicy { classes: &classes, granted: granted.into_iter().collect() };
 
-        let job = self.mounts.bare(scratch.path.join("job"));
+        let job = self.mounts.cgroup_at(scratch.path.join("job"));
         device_fence(&job).prepare_hierarchy(&scratch.path, &policy)?;
         self.mounts.layer.make(&job.path)?;
-        enforce(&job, &policy, Act::Make)?;
+        enforce(&job, &policy, Action::Create)?;
         let mut after = probe(&job)?;
         after.retain(|(device, _)| open.contains(device));
         let is_wrong =

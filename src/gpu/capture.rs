@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::nvml::Answers;
 use super::{Hardware, amd, drm, nvidia, platform};
-use crate::model::Inventory;
+use crate::model::Discovery;
 
 /// Below `gpus.host_root`. A test holds this list against what discovery reads.
 const HOST_FILES: [&str; 11] = [
@@ -46,7 +46,7 @@ const DEVICE_FILES: [&str; 18] = [
 ];
 
 pub(crate) struct Capture {
-    pub inventory: Inventory,
+    pub discovery: Discovery,
     pub root: PathBuf,
     /// Each is a folder, and a glob pattern for files, folders and links below it.
     pub patterns: Vec<(PathBuf, String)>,
@@ -59,7 +59,7 @@ impl Hardware {
     /// Takes a first round of discovery, and notes all that went into it.
     pub(crate) fn capture(self) -> Capture {
         self.nvml.record();
-        let inventory = self.discover();
+        let discovery = self.discover();
         let host = &self.host;
         let of_platforms = [&platform::DEVICE_TREES[..], &platform::WSL_DEVICES, &platform::JETSON_DRIVERS].concat();
         let of_host = HOST_FILES.iter().chain(&of_platforms).chain([&amd::PROCESSES]).map(|name| (*name).to_owned());
@@ -68,12 +68,12 @@ impl Hardware {
 
         let adapters = drm::adapters(host);
         let cards = nvidia::folders(host).into_iter().filter_map(|(name, _)| name.parse().ok());
-        let addresses = inventory.gpus.iter().filter_map(|gpu| gpu.pci_address).chain(cards);
+        let addresses = discovery.gpus.iter().filter_map(|gpu| gpu.pci_address).chain(cards);
         let on_pci = addresses.chain(adapters.iter().filter_map(|adapter| adapter.address)).map(|at| host.pci(at));
         let devices: BTreeSet<PathBuf> = on_pci.chain(adapters.iter().map(|adapter| adapter.folder.clone())).collect();
         for device in devices {
             patterns.extend(DEVICE_FILES.map(|name| (device.clone(), name.to_owned())));
         }
-        Capture { root: host.path(""), patterns, memory_mib: host.memory_mib(), nvml: self.nvml.recorded(), inventory }
+        Capture { root: host.path(""), patterns, memory_mib: host.memory_mib(), nvml: self.nvml.recorded(), discovery }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::host;
-use crate::model::{ACCEL_MAJOR, DRM_MAJOR, DeviceClasses, DeviceNumber, GpuKind, Inventory, NVIDIA_MAJOR};
+use crate::model::{ACCEL_MAJOR, DRM_MAJOR, DeviceClasses, DeviceNumber, Discovery, GpuKind, NVIDIA_MAJOR};
 
 /// `nvidia-frontend` became `nvidia` in driver 550.40.
 const NVIDIA_NAMES: [&str; 3] = ["nvidia", "nvidia-frontend", "nvidiactl"];
@@ -57,22 +57,22 @@ impl Majors {
 
 /// Divides the devices into GPUs and the rest. `host` is the table below `gpus.host_root`.
 pub(super) fn classes(
-    inventory: &Inventory,
+    discovery: &Discovery,
     display: &BTreeSet<DeviceNumber>,
     host: &Majors,
     running: &Majors,
 ) -> DeviceClasses {
-    let gpu_nodes: BTreeSet<_> = inventory.gpus.iter().flat_map(|gpu| gpu.devices.iter().copied()).collect();
+    let gpu_nodes: BTreeSet<_> = discovery.gpus.iter().flat_map(|gpu| gpu.devices.iter().copied()).collect();
     let mut gpu_majors = BTreeSet::from([NVIDIA_MAJOR, DRM_MAJOR, ACCEL_MAJOR]);
     gpu_majors.extend([host, running].into_iter().filter_map(|table| table.of(NVIDIA_CAPS)));
     // To declare 1:7 must not close /dev/null.
     let only_of_gpus = |major: &u32| !running.has_driver(*major) || running.has_gpu_driver(*major);
     gpu_majors.extend(gpu_nodes.iter().map(|node| node.major).filter(only_of_gpus));
-    let exempt = inventory.shared_devices.union(display).copied().filter(|node| !gpu_nodes.contains(node)).collect();
+    let exempt = discovery.shared_devices.union(display).copied().filter(|node| !gpu_nodes.contains(node)).collect();
     let other_majors = host.0.iter().chain(&running.0).map(|(major, _)| *major);
     let other_majors = other_majors.filter(|major| !gpu_majors.contains(major)).collect();
     // The agent corrects these by `gpus.include`, and by the GPUs that it misses.
-    let (dedicated, others): (Vec<_>, Vec<_>) = inventory.gpus.iter().partition(|gpu| gpu.kind == GpuKind::Dedicated);
+    let (dedicated, others): (Vec<_>, Vec<_>) = discovery.gpus.iter().partition(|gpu| gpu.kind == GpuKind::Dedicated);
     let desktop_nodes = others.iter().filter(|_| !dedicated.is_empty()).flat_map(|gpu| gpu.devices.clone()).collect();
     DeviceClasses { gpu_majors, gpu_nodes, exempt, desktop_nodes, other_majors }
 }

@@ -1,7 +1,7 @@
 //! What hardware is there, how it is doing and who uses it. One file per source.
 //!
 //! ```text
-//!   nvidia, amd, drm ──► found ──┬──► inventory ◄── declared, topology_file
+//!   nvidia, amd, drm ──► found ──┬──► discovery ◄── declared, topology_file
 //!                                └──► nvml ──┘
 //!   nvml, amd, sensors, holders ──► sample ──► readings        (health says what is a fault)
 //! ```
@@ -12,12 +12,12 @@
 mod amd;
 mod capture;
 mod declared;
+mod discovery;
 mod drm;
 mod found;
 mod health;
 mod holders;
 mod host;
-mod inventory;
 mod kind;
 mod links;
 mod majors;
@@ -46,12 +46,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use crate::config;
-use crate::model::{DeviceNumber, GpuId, Inventory, PciAddress, Warning};
+use crate::model::{DeviceNumber, Discovery, GpuId, PciAddress, Warning};
+use discovery::{Assembly, Evidence};
 use found::{Finder, Found};
 use health::SiteRules;
 use holders::Holders;
 use host::Host;
-use inventory::{Assembly, Evidence};
 use majors::{Majors, NVIDIA_UVM};
 pub(crate) use nvml::ANSWERS_FILE;
 use nvml::Nvml;
@@ -94,15 +94,15 @@ impl Hardware {
     }
 
     /// Every GPU, offered or not. What goes wrong becomes a warning.
-    pub(crate) fn discover(&self) -> Inventory {
+    pub(crate) fn discover(&self) -> Discovery {
         let previous = self.assembly();
         let evidence = self.gather(previous.as_deref());
         if let Some(same) = previous.as_ref().filter(|previous| previous.evidence == evidence) {
-            return same.inventory.clone();
+            return same.discovery.clone();
         }
         let topology = self.topology.as_deref();
         let assembly = Arc::new(Assembly::new(evidence, &self.settings, &self.host, topology, previous.as_deref()));
-        lock(&self.latest).insert(assembly).inventory.clone()
+        lock(&self.latest).insert(assembly).discovery.clone()
     }
 
     fn assembly(&self) -> Option<Arc<Assembly>> {

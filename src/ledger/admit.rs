@@ -1,112 +1,142 @@
-//! New requests, and the queue.
+//! New requests: granted now, queued or refused.
 
 use std::time::Duration;
 
-use super::fit::Among;
-use super::{Caller, Ledger};
-use crate::model::{AllocationId, Code, Grant, Member, Now, Phase, Record, Refusal, Request, Role};
+use super::storage::AfterStoring;
+use super::{Application, Caller, Candidate, Ledger, NodeState, UserLimits};
+use crate::model::{AllocationId, Code, Grant, Member, Phase, Record, Refusal, Request, Role};
 
 const MAX_LIVE: usize = 4096;
 const MAX_LIVE_PER_USER: usize = 256;
 
 impl Ledger {
-    /// Accepts a request under an id that is taken only if it is the same request again.
-    pub(crate) fn check_repeat(record: &Record, caller: &Caller, request: &Request) -> Result<(), Refusal> {
-        let cause = if record.phase == Phase::Released {
+    /// A request under an id that is taken is accepted only if it is the same request again.
+    pub(super) fn repeat(&mut self, record: &Record, caller: &Caller, request: &Request) -> Result<(), Refusal> {
+        let cause = if record.phase() == Phase::Released {
             "it has been released, and an id is used once"
-        } else if record.owner.as_ref() != Some(&caller.owner) {
+        } else if !caller.owns(record) {
             "it belongs to another caller"
         } else if record.request != *request {
             "it was made by a different request"
         } else {
+            self.answer(&record.id, false);
             return Ok(());
         };
         Err(Code::IdInUse.because(format!("the allocation {} exists: {cause}", record.id)))
     }
 
-    /// Enters a request under a new id, as preparing or queued. `gpu_names` is `request.gpu_ids`
-    /// with `/dev` paths turned into numbers.
-    pub(crate) fn admit(
+    pub(super) fn admit(
         &mut self,
-        id: AllocationId,
+        id: &AllocationId,
         caller: &Caller,
-        request: Request,
-        gpu_names: Option<&[String]>,
-        members: Vec<Member>,
-        now: Now,
+        application: &Application,
     ) -> Result<(), Refusal> {
-        let limited = caller.role == Role::User;
-        let record = Record {
-            serial: self.book.last_serial + 1,
-            owner: Some(caller.owner.clone()),
-            limited,
-            wanted: gpu_names.map(|names| self.resolve_all(names)).transpose()?,
-            members,
-            time_limit: request.time_limit_seconds.map(Duration::from_secs).or(self.quota.max_time.filter(|_| limited)),
-            lease_ends: request.lease_seconds.map(|seconds| now.plus(Duration::from_secs(seconds))),
-            ..Record::new(id, request, &self.terms.boot_id, now)
-        };
-        self.check_satisfiable(&record)?;
-        self.check_limits(&record)?;
-        match self.grant_now(&record) {
-            Ok(gpus) => self.book.put(Record { phase: Phase::Preparing, gpus, ..record }),
-            Err(_) if record.request.queue => self.book.put(Record { waited: true, ..record }),
-            Err(refusal) => return Err(refusal),
+        if self.is_shutting_down {
+            return Err(Code::NotReady.because("the host is shutting down; ask again once it is back"));
+        }
+        let record = self.new_record(id, caller, application)?;
+        self.node.check_satisfiable(&record)?;
+        let placed = self.node.check_limits(&record).map(|()| self.grant_now(&record));
+        match placed {
+            Ok(Ok(gpus)) => self.prepare(record, gpus, false),
+            Ok(Err(_)) if record.request.queue => {
+                self.node.records.put(record);
+                self.store_then(id, AfterStoring::AnswerQueued);
+            }
+            Ok(Err(refusal)) | Err(refusal) => {
+                let holders = self.node.records.holders.values().flat_map(|holders| holders.keys().cloned());
+                if !self.wait_for_endings(id, holders.collect()) {
+                    return Err(refusal);
+                }
+            }
         }
         Ok(())
     }
 
-    /// Gives the first entry whose turn has come its GPUs, and makes it preparing.
-    pub(crate) fn promote(&mut self) -> Option<AllocationId> {
-        let head = self.head_of_queue()?;
-        let (id, gpus) = (head.id.clone(), self.place(head)?);
-        self.book.update(&id, |record| (record.phase, record.gpus) = (Phase::Preparing, gpus));
-        Some(id)
-    }
-
-    /// The entry that nothing may overtake: the first that waits only for others to finish.
-    pub(super) fn head_of_queue(&self) -> Option<&Record> {
-        let mut entries = self.queue().map(|id| &*self.book.records[id]);
-        entries.find(|record| self.check_quota(record).is_ok() && self.fits(record, Among::InService))
+    fn new_record(&self, id: &AllocationId, caller: &Caller, application: &Application) -> Result<Record, Refusal> {
+        let Application { request, gpu_names, processes } = application;
+        let (node, processes, limited) = (&self.node, processes.clone()?, caller.role == Role::User);
+        if let Some(inside) = node.allocation_at(&processes.caller_cgroups).filter(|_| limited) {
+            let detail = format!("you are inside the allocation {inside}, and get no other from there");
+            return Err(Code::Forbidden.because(detail));
+        }
+        let may_join = |candidate: &Candidate| node.check_joinable(caller, candidate, id).map(|()| candidate.process);
+        let mut members = processes.members.iter().map(may_join).collect::<Result<Vec<_>, _>>()?;
+        members.sort();
+        members.dedup();
+        Ok(Record {
+            serial: node.records.last_serial + 1,
+            owner: Some(caller.owner.clone()),
+            limited,
+            tie: processes.tie.as_ref().map(may_join).transpose()?,
+            wanted: gpu_names.as_deref().map(|names| node.resolve_all(names)).transpose()?,
+            members: members.into_iter().map(|process| Member { process, homes: Vec::new() }).collect(),
+            time_limit: request
+                .time_limit_seconds
+                .map(Duration::from_secs)
+                .or(node.limits.max_time.filter(|_| limited)),
+            lease_ends: request.lease_seconds.map(|seconds| self.now.plus(Duration::from_secs(seconds))),
+            ..Record::new(id.clone(), request.clone(), &node.settings.boot_id, self.now)
+        })
     }
 
     fn grant_now(&self, record: &Record) -> Result<Vec<Grant>, Refusal> {
+        if let Some(cause) = &self.recovery.listing_failure {
+            return Err(Code::EnforcementFailed.because(format!("nothing is granted while {cause}")));
+        }
         if record.request.count() == 0 {
             return Ok(Vec::new());
         }
-        self.check_quota(record)?;
-        if let Some(head) = self.head_of_queue() {
+        self.node.check_quota(record)?;
+        if let Some(head) = self.node.head_of_queue() {
             return Err(Code::InsufficientGpus.because(format!("{} is waiting for GPUs, and comes first", head.id)));
         }
-        self.place(record).ok_or_else(|| Code::InsufficientGpus.because(self.shortage(record)))
+        self.node.place(record).ok_or_else(|| Code::InsufficientGpus.because(self.node.shortage(record)))
     }
 
-    fn check_quota(&self, record: &Record) -> Result<(), Refusal> {
-        let held = self.book.tally(record.owner.as_ref()).gpus;
-        match self.quota.max_gpus {
-            Some(most) if record.limited && held + record.request.count() > most => Err(Code::LimitReached.because(
-                format!("you hold {held} GPUs and ask for {}; users.max_gpus is {most}", record.request.count()),
-            )),
+    pub(super) fn answer_queued(&mut self, id: &AllocationId, stored: Result<(), Refusal>) {
+        match stored {
+            Ok(()) => self.answer(id, true),
+            Err(refusal) => {
+                self.node.records.delete(id);
+                self.refuse(id, refusal);
+            }
+        }
+    }
+
+    /// They apply to grants from now on.
+    pub(super) fn set_limits(&mut self, limits: UserLimits) {
+        (self.node.limits, self.queue_may_move) = (limits, true);
+    }
+}
+
+impl NodeState {
+    /// The limit that waiting helps with.
+    pub(super) fn check_quota(&self, record: &Record) -> Result<(), Refusal> {
+        let (held, asked) = (self.records.totals(record.owner.as_ref()).gpus, record.request.count());
+        match self.limits.max_gpus {
+            Some(most) if record.limited && held + asked > most => Err(Code::LimitReached
+                .because(format!("you hold {held} GPUs and ask for {asked}; users.max_gpus is {most}"))),
             _ => Ok(()),
         }
     }
 
-    /// The limits that waiting does not help with.
+    /// The limits that it does not help with.
     fn check_limits(&self, record: &Record) -> Result<(), Refusal> {
         let reached = |detail: String| Err(Code::LimitReached.because(detail));
-        if self.book.live >= MAX_LIVE {
+        if self.records.live >= MAX_LIVE {
             return reached(format!("the node has {MAX_LIVE} live allocations, which is its limit"));
         }
         if !record.limited {
             return Ok(());
         }
-        if self.book.tally(record.owner.as_ref()).allocations >= MAX_LIVE_PER_USER {
+        if self.records.totals(record.owner.as_ref()).allocations >= MAX_LIVE_PER_USER {
             return reached(format!("you have {MAX_LIVE_PER_USER} live allocations, which is the limit for one user"));
         }
-        if let Some(most) = self.quota.max_gpus.filter(|most| record.request.count() > *most) {
+        if let Some(most) = self.limits.max_gpus.filter(|most| record.request.count() > *most) {
             return reached(format!("you ask for {} GPUs; users.max_gpus is {most}", record.request.count()));
         }
-        match self.quota.max_time.zip(record.time_limit) {
+        match self.limits.max_time.zip(record.time_limit) {
             Some((most, asked)) if asked > most => {
                 reached(format!("you ask for {} seconds; users.max_seconds is {}", asked.as_secs(), most.as_secs()))
             }

@@ -1,151 +1,168 @@
-//! Every decision: permit, place, queue, expire, recover. No I/O and no clock.
+//! Every decision about allocations and GPUs, as one state machine with no I/O, clock or thread.
 //!
-//! The agent calls one method for each event, then carries out the effects: it saves and publishes
-//! what [`Ledger::take_changes`] names, and makes a cgroup for each record that is now preparing.
-//! A clone shares its structure with the original, so a snapshot or a rollback costs little.
+//! ```text
+//!                  ┌─── undone ───┐
+//!                  ▼              │
+//!  request ──► Queued ──────► Preparing ──────► Active ──────► Releasing ──────► Released
+//!      │           │            ▲  │                              ▲                 ▲
+//!      └───────────┼────────────┘  └── failed, with a process ────┘                 │
+//!                  └────────── cancelled, expired, or its processes ended ──────────┘
+//! ```
+//!
+//! [`Ledger::apply`] is the only way that anything changes. It takes an [`Event`] and returns the
+//! [`Effect`]s to carry out, in order. The outcome of each comes back as another event.
+//!
+//! | File | Has the rules of |
+//! |---|---|
+//! | `calls`, `permit` | Whose turn it is on an allocation, and who may do what |
+//! | `admit`, `queue` | New requests, limits, and the order of the queue |
+//! | `grant` | From preparing to active, and undoing that |
+//! | `join`, `attach`, `launch` | Adding to an active allocation |
+//! | `release`, `watches` | From active to released |
+//! | `deadlines` | Leases, time limits and the clock |
+//! | `storage` | What is labelled and stored, and when |
+//! | `recovery`, `repair` | Making records and kernel agree, at the start and ever after |
+//! | `gpus/` | Which GPUs there are, which are fit, and which a request gets |
 
 mod admit;
-mod book;
-mod fit;
-mod health;
-mod lifecycle;
-mod offer;
+mod attach;
+mod calls;
+mod deadlines;
+mod effects;
+mod events;
+mod gpus;
+mod grant;
+mod join;
+mod launch;
+mod node;
+mod owners;
 mod permit;
-mod place;
-mod recover;
-mod stock;
+mod queue;
+mod records;
+mod recovery;
+mod release;
+mod repair;
+mod storage;
 #[cfg(test)]
 mod tests;
-mod users;
+mod warnings;
+mod watches;
 
 use std::collections::BTreeMap;
-use std::ops::Bound;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{AllocationId, GpuId, GpuUser, Links, Now, Record, Stock};
-use book::Book;
-use health::Drawback;
-pub(crate) use offer::Offer;
+pub(crate) use calls::{no_such_allocation, wrong_state};
+pub(crate) use effects::*;
+pub(crate) use events::*;
+pub(crate) use gpus::GpuSettings;
+pub(crate) use node::{NodeState, Settings, UserLimits};
 pub(crate) use permit::Caller;
-pub(crate) use recover::{Stranger, Verdict};
+pub(crate) use storage::unavailable;
+pub(crate) use warnings::Subject;
 
-/// What the settings say of the node as a whole.
-#[derive(Clone, Debug)]
-pub(crate) struct Terms {
-    pub boot_id: String,
-    pub cpus: f64,
-    pub memory_mib: u64,
-    /// Between SIGTERM and SIGKILL, when the agent ends a job of its own accord.
-    pub grace: Duration,
-}
+use crate::model::{AllocationId, Now};
 
-/// The limits of `[users]`.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Quota {
-    pub max_gpus: Option<usize>,
-    pub max_time: Option<Duration>,
-    pub min_uid: u32,
-}
-
-#[derive(Clone, Debug)]
 pub(crate) struct Ledger {
-    terms: Arc<Terms>,
-    offer: Arc<Offer>,
-    quota: Quota,
-    stock: Arc<Stock>,
-    links: Arc<Links>,
-    users: Arc<BTreeMap<GpuId, Vec<GpuUser>>>,
-    /// The GPUs that are granted last.
-    drawbacks: Arc<BTreeMap<GpuId, Drawback>>,
-    /// For how many readings in a row each allocation has been over its share.
-    over_share: Arc<BTreeMap<AllocationId, u32>>,
-    /// The last moment that [`Self::follow_clock`] was told of.
-    clock: Option<Now>,
-    book: Book,
+    node: NodeState,
+    /// The time of the event in hand.
+    now: Now,
+    /// What the event in hand has caused so far.
+    effects: Vec<Effect>,
+    /// The allocations that an effect is under way on.
+    work: BTreeMap<AllocationId, calls::Work>,
+    calls: calls::PendingCalls,
+    watches: watches::Watches,
+    storage: storage::Storage,
+    recovery: recovery::Recovery,
+    polling: gpus::Polling,
+    /// Something has happened that may let a queued allocation start.
+    queue_may_move: bool,
+    is_looking_up_users: bool,
+    is_shutting_down: bool,
 }
 
 impl Ledger {
-    pub(crate) fn new(terms: Terms, offer: Offer, quota: Quota) -> Self {
+    /// It grants nothing until it has had [`Event::Started`], and the effects of that.
+    pub(crate) fn new(settings: Settings, limits: UserLimits, now: Now) -> Self {
         Self {
-            stock: Arc::new(Stock { boot_id: terms.boot_id.clone(), ..Stock::default() }),
-            terms: Arc::new(terms),
-            offer: Arc::new(offer),
-            quota,
-            links: Arc::default(),
-            users: Arc::default(),
-            drawbacks: Arc::default(),
-            over_share: Arc::default(),
-            clock: None,
-            book: Book::default(),
+            node: NodeState::new(settings, limits),
+            now,
+            effects: Vec::new(),
+            work: BTreeMap::new(),
+            calls: calls::PendingCalls::default(),
+            watches: watches::Watches::default(),
+            storage: storage::Storage::default(),
+            recovery: recovery::Recovery::default(),
+            polling: gpus::Polling::default(),
+            queue_may_move: false,
+            is_looking_up_users: false,
+            is_shutting_down: false,
         }
     }
 
-    pub(crate) fn terms(&self) -> &Terms {
-        &self.terms
+    /// What readers may see, once the outcomes of all quick effects have been applied.
+    pub(crate) fn node(&self) -> &NodeState {
+        &self.node
     }
 
-    /// Applies to grants from now on.
-    pub(crate) fn set_quota(&mut self, quota: Quota) {
-        self.quota = quota;
+    /// The uptime at which it wants an [`Event::Tick`], if no other event has come by then.
+    pub(crate) fn next_tick(&self) -> Option<Duration> {
+        self.next_deadline().into_iter().chain(self.watches.next_due()).min()
     }
 
-    pub(crate) fn stock(&self) -> &Arc<Stock> {
-        &self.stock
+    pub(crate) fn apply(&mut self, event: Event, now: Now) -> Vec<Effect> {
+        self.advance_clock(now);
+        match event {
+            Event::Call(call) => self.take_call(call),
+            Event::Cordon(request) => self.take_cordon(request),
+            Event::Ping(ticket) => self.reply(ticket, Ok(Answer::Done)),
+            Event::LimitsChanged(limits) => self.set_limits(limits),
+            Event::ShuttingDown => self.shut_down(),
+
+            Event::Started(round) => self.start(*round),
+            Event::GpusPolled(round) => self.take_round(*round),
+            Event::Inspected(suspects) => self.take_suspects(suspects),
+            Event::ProcessEnded(id, pid) => self.watches.hear_of_end(&id, pid, now),
+            Event::Tick => {}
+
+            Event::Done(id, outcome) => self.take_outcome(&id, outcome),
+            Event::LookedUp(id, found) => self.take_lookup(&id, found),
+            Event::Labelled(id, outcome) => self.take_label_outcome(&id, outcome),
+            Event::Saved(batch, outcome) => self.take_save_outcome(batch, outcome),
+            Event::StoreOpened(outcome) => self.take_store(outcome),
+            Event::Pruned(ids) => self.take_pruned(ids),
+            Event::CgroupsListed(purpose, found) => self.take_listing(purpose, found),
+            Event::Repaired(id, findings) => self.take_findings(&id, findings),
+            Event::GuardChecked(guard, outcome) => self.take_guard_outcome(guard, outcome),
+            Event::UsersLookedUp(users) => self.take_uids(users),
+            Event::Reported { subject, code, outcome } => drop(self.report(subject, code, outcome)),
+        }
+        self.expire();
+        self.resume_calls();
+        self.observe_due();
+        self.write_changes();
+        std::mem::take(&mut self.effects)
     }
 
-    pub(crate) fn record(&self, id: &AllocationId) -> Option<&Arc<Record>> {
-        self.book.records.get(id)
-    }
+    fn take_outcome(&mut self, id: &AllocationId, outcome: Outcome) {
+        match outcome {
+            Outcome::Checked(members) => self.store_intent(id, members),
+            Outcome::Made(made) => self.join_members(id, made),
+            Outcome::MembersJoined(joined) => self.activate(id, joined),
+            Outcome::Undone(is_gone) => self.finish_undo(id, is_gone),
 
-    /// The live records, and the released ones that have not been forgotten yet.
-    pub(crate) fn records(&self) -> impl Iterator<Item = &Arc<Record>> {
-        self.book.records.values()
-    }
+            Outcome::Joined(process, joined) => self.finish_join(id, process, joined),
+            Outcome::CgroupExamined(examined) => self.record_attachment(id, examined),
+            Outcome::Attached(attached) => self.finish_attach(id, attached),
+            Outcome::LaunchFolderMade(folder) => self.record_launch(id, folder),
+            Outcome::Launched(started) => self.finish_launch(id, started),
 
-    /// The records that arrived after the one with this serial, in order. Serials start at 1.
-    pub(crate) fn records_in_order_after(&self, serial: u64) -> impl Iterator<Item = &Arc<Record>> {
-        let later = self.book.arrivals.range((Bound::Excluded(serial), Bound::Unbounded));
-        later.flat_map(|(_, ids)| ids).filter_map(|id| self.record(id))
-    }
-
-    /// How many wait ahead of a record, if it is in the queue.
-    pub(crate) fn queue_position(&self, record: &Record) -> Option<usize> {
-        self.book.queue.get(&record.serial).filter(|id| **id == record.id)?;
-        let serials = self.book.queue_serials.get_or_init(|| self.book.queue.keys().copied().collect());
-        serials.binary_search(&record.serial).ok()
-    }
-
-    /// Drops a released record, once the store has it.
-    pub(crate) fn forget(&mut self, id: &AllocationId) {
-        self.book.remove(id);
-    }
-
-    /// The records that changed or went since the last call, in order.
-    pub(crate) fn take_changes(&mut self) -> Vec<AllocationId> {
-        self.book.take_changes()
-    }
-
-    /// The queue, from its head.
-    pub(crate) fn queue(&self) -> impl Iterator<Item = &AllocationId> {
-        self.book.queue.values()
-    }
-
-    /// The cpus and MiB of memory that allocations have asked for.
-    pub(crate) fn taken(&self) -> (f64, u64) {
-        (self.book.millicpus as f64 / 1000.0, self.book.memory_mib)
-    }
-
-    /// The allocation whose own or attached cgroup is one of these folders, or above one.
-    pub(crate) fn allocation_at(&self, folders: &[PathBuf]) -> Option<&AllocationId> {
-        folders.iter().flat_map(|folder| folder.ancestors()).find_map(|folder| self.book.folders.get(folder))
-    }
-
-    /// An allocation with a cgroup at, above or below this folder.
-    pub(crate) fn allocation_overlapping(&self, folder: &Path) -> Option<&AllocationId> {
-        let next = self.book.folders.range::<_, Path>((Bound::Included(folder), Bound::Unbounded)).next();
-        let below = next.filter(|(path, _)| path.starts_with(folder)).map(|(_, id)| id);
-        below.or_else(|| self.allocation_at(&[folder.to_owned()]))
+            Outcome::UidsListed(uids) => self.release_if_permitted(id, uids),
+            Outcome::Observed(observed) => self.take_observation(id, observed),
+            Outcome::EscapedFound(escaped) => self.take_escaped(id, escaped),
+            Outcome::Signalled(sent) => self.finish_signal(id, sent),
+            Outcome::Removed(removed) => self.ask_driver(id, removed),
+            Outcome::DriverAsked { exit_code, report } => self.finish_release(id, exit_code, report),
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Who may do what.
 
-use super::Ledger;
+use super::NodeState;
 use crate::model::{Code, Origin, Owner, Record, Refusal, Role};
 
 /// Who is asking.
@@ -9,11 +9,7 @@ pub(crate) struct Caller {
     pub owner: Owner,
     pub role: Role,
     /// Known on the Unix socket only.
-    pub uid: Option<u32>,
     pub pid: Option<u32>,
-    /// The gids that a local caller's process carries, and those that the name service lists for its user.
-    /// Root has only the gid of its process.
-    pub groups: Vec<u32>,
 }
 
 impl Caller {
@@ -21,12 +17,16 @@ impl Caller {
         Err(Code::Forbidden.because(format!("{} {what}", self.owner)))
     }
 
+    pub(super) fn owns(&self, record: &Record) -> bool {
+        record.owner.as_ref().is_some_and(|owner| owner.is(&self.owner))
+    }
+
     pub(crate) fn may_allocate(&self) -> Result<(), Refusal> {
-        match (self.role, self.uid) {
-            (Role::Read, Some(_)) => {
+        match (self.role, &self.owner) {
+            (Role::Read, Owner::User(_)) => {
                 self.refuse("may only read: ask to be added to the group in users.group (gpufence by default)")
             }
-            (Role::Read, None) => self.refuse("has the role read, and may only read"),
+            (Role::Read, _) => self.refuse("has the role read, and may only read"),
             _ => Ok(()),
         }
     }
@@ -34,7 +34,7 @@ impl Caller {
     pub(crate) fn may_manage(&self, record: &Record) -> Result<(), Refusal> {
         self.may_allocate()?;
         let permitted = self.role == Role::Admin
-            || record.owner.as_ref() == Some(&self.owner)
+            || self.owns(record)
             || (self.role == Role::Schedule && record.origin == Origin::Adopted);
         if permitted { Ok(()) } else { self.refuse(format_args!("does not own the allocation {}", record.id)) }
     }
@@ -48,14 +48,14 @@ impl Caller {
     }
 }
 
-impl Ledger {
-    /// Whether `caller` may join, or launch, a process with these uids.
-    pub(crate) fn may_act_as(&self, caller: &Caller, uids: &[u32]) -> Result<(), Refusal> {
-        let min_uid = self.quota.min_uid;
+impl NodeState {
+    /// Whether `caller` may join, launch or end a process with these uids.
+    pub(super) fn may_act_as(&self, caller: &Caller, uids: &[u32]) -> Result<(), Refusal> {
+        let min_uid = self.limits.min_uid;
         let barred = uids.iter().find(|uid| match caller.role {
             Role::Admin => false,
             Role::Schedule => **uid < min_uid,
-            Role::User | Role::Read => Some(**uid) != caller.uid,
+            Role::User | Role::Read => Some(**uid) != caller.owner.uid(),
         });
         match (barred, caller.role) {
             (None, _) => Ok(()),
@@ -63,6 +63,16 @@ impl Ledger {
                 caller.refuse(format_args!("cannot act for uid {uid}: users.min_uid is {min_uid}"))
             }
             (Some(uid), _) => caller.refuse(format_args!("cannot join a process of another user (uid {uid})")),
+        }
+    }
+
+    pub(crate) fn may_launch(&self, caller: &Caller) -> Result<(), Refusal> {
+        if !self.settings.may_launch {
+            return Err(Code::Forbidden.because("launching is off on this node: set launch.enabled = true"));
+        }
+        match caller.role {
+            Role::Schedule | Role::Admin => Ok(()),
+            Role::Read | Role::User => caller.refuse("cannot launch: that takes the role schedule"),
         }
     }
 }

@@ -16,8 +16,8 @@ pub enum CgroupVersion {
     V2,
 }
 
-/// An allocation's cgroup. Stored: it says all that is needed to find it under other settings.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// An allocation's cgroup. It says all that is needed to find it under other settings.
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Cgroup {
     pub version: CgroupVersion,
     /// Plain folders stand in for the kernel.
@@ -47,11 +47,16 @@ impl Cgroup {
 }
 
 /// A cgroup that another manager owns, and that carries an allocation's fence.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Attached {
     /// As the caller named it, from the mount.
     pub name: String,
     pub path: PathBuf,
     /// Tells it from a later cgroup of the same name.
     pub inode: u64,
+}
+
+/// Whether a cgroup of this name is that of a systemd service.
+pub(crate) fn is_service(name: &str) -> bool {
+    name.ends_with(".service")
 }

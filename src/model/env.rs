@@ -39,7 +39,7 @@ impl Cgroup {
 impl Record {
     /// Its name for container engines, if a container's cgroup can be attached to it.
     pub(crate) fn cdi_device(&self) -> Option<String> {
-        let cgroup = self.cgroup.as_ref().filter(|cgroup| !cgroup.mock && self.origin == Origin::Request)?;
+        let cgroup = self.cgroup().filter(|cgroup| !cgroup.mock && self.origin == Origin::Request)?;
         // A CDI name must end with a letter or digit. No id has a dot, so this one stays unique.
         let ending = if self.id.as_str().ends_with(['-', '_']) { ".0" } else { "" };
         Some(format!("{}={}{ending}", Cgroup::cdi_kind(cgroup.path.parent()?), self.id))
@@ -48,14 +48,14 @@ impl Record {
     /// What tells a program inside which GPUs it has. Behind a fence, runtimes count from 0 again.
     pub(crate) fn env(&self) -> BTreeMap<String, String> {
         let list = |vendors: &[Vendor], name: &dyn Fn(usize, &Grant) -> String| {
-            let theirs = self.gpus.iter().filter(|grant| vendors.contains(&grant.vendor));
+            let theirs = self.gpus().iter().filter(|grant| vendors.contains(&grant.vendor));
             let names: Vec<String> = theirs.enumerate().map(|(ordinal, grant)| name(ordinal, grant)).collect();
             (!names.is_empty()).then(|| names.join(","))
         };
         let ordinal = |ordinal: usize, _: &Grant| ordinal.to_string();
         // Frameworks such as vLLM take only numbers. Among several devices, only its UUID names a slice.
         let cuda_name = |ordinal: usize, grant: &Grant| {
-            let needs_uuid = self.gpus.len() > 1 && grant.id.as_str().starts_with("MIG-");
+            let needs_uuid = self.gpus().len() > 1 && grant.id.as_str().starts_with("MIG-");
             if needs_uuid { grant.id.to_string() } else { ordinal.to_string() }
         };
         // NVIDIA's container runtime takes a UUID or an index, and nothing else.
@@ -66,7 +66,7 @@ impl Record {
         let cuda = list(&[Vendor::Nvidia, Vendor::Other], &cuda_name);
         let (amd, intel) = (list(&[Vendor::Amd], &ordinal), list(&[Vendor::Intel], &ordinal));
         // Only without any GPU: HIP reads CUDA's variable too, so an empty one would hide an AMD grant.
-        let empty = self.gpus.is_empty().then(String::new);
+        let empty = self.gpus().is_empty().then(String::new);
         let variables = [
             ("GPUFENCE_ALLOCATION", Some(self.id.to_string())),
             ("GPUFENCE_CDI_DEVICE", self.cdi_device()),

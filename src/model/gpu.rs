@@ -1,7 +1,6 @@
 //! What hardware a host has.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Not;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -37,19 +36,16 @@ pub(crate) enum GpuKind {
 }
 
 /// One thing that can be granted: a whole GPU, a MIG slice or an AMD partition. Stored.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Gpu {
     pub id: GpuId,
     /// The driver has not told the UUID yet, so `id` stands in for it.
     pub provisional: bool,
     /// That of a declared NVIDIA GPU, whose `id` is made from its nodes.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uuid: Option<GpuId>,
     pub vendor: Vendor,
-    #[serde(default)]
     pub kind: GpuKind,
     /// A whole card in MIG mode, on which nothing can run.
-    #[serde(default, skip_serializing_if = "Not::not")]
     pub lacks_slices: bool,
     pub model: Option<String>,
     /// The package of a slice or partition.
@@ -102,7 +98,7 @@ impl Links {
 
 /// What one round of discovery found.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Inventory {
+pub(crate) struct Discovery {
     /// In PCI order; declared GPUs in the order given.
     pub gpus: Vec<Gpu>,
     pub shared_devices: BTreeSet<DeviceNumber>,

@@ -22,7 +22,7 @@ pub enum Remedy {
 }
 
 /// Why a GPU is unfit for jobs.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Fault {
     pub detail: String,
     pub remedy: Remedy,

@@ -1,4 +1,4 @@
-//! The names of allocations, GPUs, callers and the socket.
+//! The names of allocations, GPUs and the socket.
 
 use std::fmt;
 use std::str::FromStr;
@@ -79,35 +79,6 @@ impl GpuId {
     pub(crate) fn new(text: impl Into<Arc<str>>) -> Self {
         Self(text.into())
     }
-}
-
-/// Who asked for an allocation: `user:alice` or `client:scheduler-a`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) struct Owner(Arc<str>);
-text!(Owner);
-
-impl Owner {
-    pub(crate) fn user(name: &str) -> Self {
-        Self(format!("user:{name}").into())
-    }
-
-    /// A TCP caller without credentials. It can own nothing.
-    pub(crate) fn anonymous() -> Self {
-        Self("an anonymous caller".into())
-    }
-
-    pub(crate) fn client(name: &str) -> Self {
-        Self(format!("client:{name}").into())
-    }
-}
-
-/// What a caller may do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    Read,
-    User,
-    Schedule,
-    Admin,
 }
 
 /// A PCI function. The order is the order of GPU indexes.

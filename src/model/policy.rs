@@ -21,12 +21,12 @@ pub(crate) struct DeviceClasses {
 
 /// What one cgroup may open.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Policy<'a> {
+pub(crate) struct DevicePolicy<'a> {
     pub classes: &'a DeviceClasses,
     pub granted: BTreeSet<DeviceNumber>,
 }
 
-impl Policy<'_> {
+impl DevicePolicy<'_> {
     pub(crate) fn allows(&self, device: DeviceNumber) -> bool {
         self.granted.contains(&device)
             || (!self.classes.gpu_nodes.contains(&device)

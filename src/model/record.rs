@@ -1,51 +1,138 @@
-//! All that is known of one allocation.
-//!
-//! ```text
-//!   Queued ──► Preparing ──► Active ──► Releasing ──► Released
-//!     │            └──► (undone)                         ▲
-//!     └──────────────────────────────────────────────────┘
-//! ```
-//!
-//! The store and the cgroup's label both hold a [`Record`], so these types are a stored format: a
-//! new field needs a default, and any other change needs a migration.
+//! All that is known of one allocation. The ledger has the rules by which its state changes.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{AllocationId, Cgroup, DeviceClasses, DeviceNumber, GpuId, Owner, Policy, Request, Vendor};
+use super::{AllocationId, Cgroup, DeviceClasses, DeviceNumber, DevicePolicy, GpuId, Now, Owner, Request, Vendor};
 
-/// One moment on two clocks. Deadlines use `uptime`, which nobody can set.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Now {
-    pub wall: Timestamp,
-    pub uptime: Duration,
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Record {
+    pub id: AllocationId,
+    /// Counts its changes, so that the newer of store and label can be told.
+    pub edition: u64,
+    /// Its place in the order of arrival.
+    pub serial: u64,
+    pub boot_id: String,
+    pub created_at: Timestamp,
+    pub origin: Origin,
+    pub owner: Option<Owner>,
+    /// The limits of `[users]` apply.
+    pub limited: bool,
+    pub request: Request,
+    /// `request.gpu_ids`, by the ids that those GPUs have now.
+    pub wanted: Option<Vec<GpuId>>,
+    /// `request.pids`, and those that have joined since.
+    pub members: Vec<Member>,
+    /// `request.tied_to_pid`.
+    pub tie: Option<ProcessId>,
+    /// The request's, or the one that `[users]` imposes.
+    pub time_limit: Option<Duration>,
+    pub lease_ends: Option<Now>,
+    pub state: State,
 }
 
-impl Now {
-    pub(crate) fn plus(self, span: Duration) -> Self {
-        Self { wall: self.wall.checked_add(span).unwrap_or(Timestamp::MAX), uptime: self.uptime.saturating_add(span) }
-    }
-
-    /// By how much the wall clock has been set forward since `earlier`, if by more than a minute either way.
-    pub(crate) fn jump_since(self, earlier: Self) -> Option<SignedDuration> {
-        let jump = self.wall.duration_since(earlier.plus(self.uptime.saturating_sub(earlier.uptime)).wall);
-        (jump.abs() > SignedDuration::from_mins(1)).then_some(jump)
-    }
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum State {
+    Queued,
+    /// Its GPUs are taken, and its cgroup is being made.
+    Preparing {
+        resources: Resources,
+        /// A caller has been told that it is queued. Otherwise nobody knows of it yet.
+        was_queued: bool,
+    },
+    Active {
+        resources: Resources,
+        granted_at: Now,
+    },
+    /// It keeps its GPUs until its processes and its cgroup are gone.
+    Releasing {
+        resources: Resources,
+        /// `None` if its grant failed, and left a process inside.
+        granted_at: Option<Now>,
+        reason: ReleaseReason,
+        /// The uptime at which its processes get SIGKILL. Until then they have had SIGTERM.
+        kill_at: Option<Duration>,
+    },
+    Released {
+        /// What it had, unless it ended in the queue.
+        resources: Option<Resources>,
+        granted_at: Option<Now>,
+        reason: ReleaseReason,
+        released_at: Timestamp,
+        exit_code: Option<i32>,
+    },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+/// A [`State`] without its contents, in the order of an allocation's life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {
     Queued,
-    /// Its GPUs are taken, and its cgroup is being made. No caller has been told.
     Preparing,
     Active,
     Releasing,
     Released,
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Queued => "queued",
+            Self::Preparing => "preparing",
+            Self::Active => "active",
+            Self::Releasing => "releasing",
+            Self::Released => "released",
+        })
+    }
+}
+
+/// What an allocation has been given, and what has run on it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Resources {
+    pub gpus: Vec<Grant>,
+    pub cgroup: Cgroup,
+    pub had_processes: bool,
+    pub launch: Option<Launched>,
+}
+
+/// One GPU of an allocation. `index` and `devices` follow the GPU, and hold for one boot.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Grant {
+    pub id: GpuId,
+    /// The GPU's, where `id` is not it.
+    pub uuid: Option<GpuId>,
+    pub index: u32,
+    pub vendor: Vendor,
+    pub devices: Vec<DeviceNumber>,
+    /// How much of the GPU, for usage: 1, or a share's part of its memory.
+    pub fraction: f64,
+}
+
+/// One process, told from a later one with the same pid by its start time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ProcessId {
+    pub pid: u32,
+    pub started: u64,
+}
+
+/// A process that joins, and the cgroups to put it back into if the grant fails.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Member {
+    pub process: ProcessId,
+    pub homes: Vec<PathBuf>,
+}
+
+/// A command that has been launched. Neither it nor its environment is stored.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Launched {
+    /// Tells a repeat from a different launch.
+    pub digest: String,
+    /// Where its logs and its exit code were put.
+    pub folder: PathBuf,
 }
 
 /// How an allocation came to be.
@@ -88,96 +175,15 @@ pub enum ReleaseReason {
     Other,
 }
 
-/// One GPU of an allocation. `index` and `devices` follow the card, and hold for one boot.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Grant {
-    pub id: GpuId,
-    /// The card's, where `id` is not it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub uuid: Option<GpuId>,
-    pub index: u32,
-    pub vendor: Vendor,
-    pub devices: Vec<DeviceNumber>,
-    /// How much of the GPU, for usage: 1, or a share's part of its memory.
-    pub fraction: f64,
-}
-
-/// One process, told from a later one with the same pid by its start time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Pinned {
-    pub pid: u32,
-    pub started: u64,
-}
-
-/// A process that is to join, and the cgroups to put it back into if the grant fails.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Member {
-    pub process: Pinned,
-    pub homes: Vec<PathBuf>,
-}
-
-/// An order to end an allocation's processes.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Kill {
-    /// The uptime of SIGKILL. Until then they have had SIGTERM.
-    pub at: Duration,
-}
-
-/// A command that has been launched. Neither it nor its environment is stored.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Launched {
-    /// Tells a repeat from a different launch.
-    pub digest: String,
-    /// Has its logs and its exit code.
-    pub folder: PathBuf,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Record {
-    pub id: AllocationId,
-    /// Counts its changes, so that the newer of store and label can be told.
-    pub edition: u64,
-    /// Its place in the order of arrival.
-    pub serial: u64,
-    pub boot_id: String,
-    pub phase: Phase,
-    pub origin: Origin,
-    pub owner: Option<Owner>,
-    /// The limits of `[users]` apply.
-    pub limited: bool,
-    pub request: Request,
-    /// `request.gpu_ids`, as they resolved on arrival.
-    pub wanted: Option<Vec<GpuId>>,
-    /// `request.pids`, and those that have joined since.
-    pub members: Vec<Member>,
-    /// `request.tied_to_pid`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tie: Option<Pinned>,
-    /// A caller has been told that it is queued.
-    pub waited: bool,
-    pub gpus: Vec<Grant>,
-    pub cgroup: Option<Cgroup>,
-    pub had_processes: bool,
-    /// The request's, or the one that `[users]` imposes.
-    pub time_limit: Option<Duration>,
-    pub lease_ends: Option<Now>,
-    pub kill: Option<Kill>,
-    pub launch: Option<Launched>,
-    pub exit_code: Option<i32>,
-    pub created_at: Timestamp,
-    pub granted_at: Option<Now>,
-    pub released_at: Option<Timestamp>,
-    pub release_reason: Option<ReleaseReason>,
-}
-
 impl Record {
+    /// A queued one, with no owner and no limits.
     pub(crate) fn new(id: AllocationId, request: Request, boot_id: &str, now: Now) -> Self {
         Self {
             id,
             edition: 0,
             serial: 0,
             boot_id: boot_id.to_owned(),
-            phase: Phase::Queued,
+            created_at: now.wall,
             origin: Origin::Request,
             owner: None,
             limited: false,
@@ -185,69 +191,133 @@ impl Record {
             wanted: None,
             members: Vec::new(),
             tie: None,
-            waited: false,
-            gpus: Vec::new(),
-            cgroup: None,
-            had_processes: false,
             time_limit: None,
             lease_ends: None,
-            kill: None,
-            launch: None,
-            exit_code: None,
-            created_at: now.wall,
-            granted_at: None,
-            released_at: None,
-            release_reason: None,
+            state: State::Queued,
         }
+    }
+
+    pub(crate) fn phase(&self) -> Phase {
+        match self.state {
+            State::Queued => Phase::Queued,
+            State::Preparing { .. } => Phase::Preparing,
+            State::Active { .. } => Phase::Active,
+            State::Releasing { .. } => Phase::Releasing,
+            State::Released { .. } => Phase::Released,
+        }
+    }
+
+    /// What it has, or had.
+    pub(crate) fn resources(&self) -> Option<&Resources> {
+        match &self.state {
+            State::Queued => None,
+            State::Preparing { resources, .. } | State::Active { resources, .. } => Some(resources),
+            State::Releasing { resources, .. } => Some(resources),
+            State::Released { resources, .. } => resources.as_ref(),
+        }
+    }
+
+    /// What it has now.
+    pub(crate) fn resources_mut(&mut self) -> Option<&mut Resources> {
+        match &mut self.state {
+            State::Queued | State::Released { .. } => None,
+            State::Preparing { resources, .. } | State::Active { resources, .. } => Some(resources),
+            State::Releasing { resources, .. } => Some(resources),
+        }
+    }
+
+    pub(crate) fn gpus(&self) -> &[Grant] {
+        self.resources().map_or(&[], |resources| &resources.gpus)
+    }
+
+    pub(crate) fn cgroup(&self) -> Option<&Cgroup> {
+        self.resources().map(|resources| &resources.cgroup)
+    }
+
+    pub(crate) fn launch(&self) -> Option<&Launched> {
+        self.resources()?.launch.as_ref()
+    }
+
+    pub(crate) fn granted_at(&self) -> Option<Now> {
+        match self.state {
+            State::Queued | State::Preparing { .. } => None,
+            State::Active { granted_at, .. } => Some(granted_at),
+            State::Releasing { granted_at, .. } | State::Released { granted_at, .. } => granted_at,
+        }
+    }
+
+    /// Of one that holds its GPUs.
+    pub(crate) fn granted_at_mut(&mut self) -> Option<&mut Now> {
+        match &mut self.state {
+            State::Active { granted_at, .. } => Some(granted_at),
+            State::Releasing { granted_at, .. } => granted_at.as_mut(),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn release_reason(&self) -> Option<ReleaseReason> {
+        match self.state {
+            State::Releasing { reason, .. } | State::Released { reason, .. } => Some(reason),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn kill_at(&self) -> Option<Duration> {
+        if let State::Releasing { kill_at, .. } = self.state { kill_at } else { None }
+    }
+
+    pub(crate) fn released_at(&self) -> Option<Timestamp> {
+        if let State::Released { released_at, .. } = self.state { Some(released_at) } else { None }
+    }
+
+    pub(crate) fn exit_code(&self) -> Option<i32> {
+        if let State::Released { exit_code, .. } = self.state { exit_code } else { None }
     }
 
     /// Its GPUs are taken.
     pub(crate) fn holds(&self) -> bool {
-        matches!(self.phase, Phase::Preparing | Phase::Active | Phase::Releasing)
+        matches!(self.phase(), Phase::Preparing | Phase::Active | Phase::Releasing)
     }
 
-    /// No agent writes other amounts. They would overflow the ledger's sums, or not come back from the store.
-    pub(crate) fn has_sound_amounts(&self) -> bool {
-        /// All that 64 bits can address.
-        const MAX_MIB: u64 = 1 << 44;
-        let request = &self.request;
-        // A share of no GPU may have any size.
-        let share_mib = request.share_mib.filter(|_| !self.gpus.is_empty());
-        self.edition.max(self.serial) < 1 << 63
-            && request.memory_mib.max(share_mib).is_none_or(|mib| mib <= MAX_MIB)
-            && request.cpus.is_none_or(|cpus| (0.0..=u32::MAX.into()).contains(&cpus))
-            && self.gpus.iter().all(|grant| (0.0..=1.0).contains(&grant.fraction))
+    /// Its cgroup has been made, and has to stay fenced and labelled.
+    pub(crate) fn is_fenced(&self) -> bool {
+        matches!(self.phase(), Phase::Active | Phase::Releasing)
     }
 
     /// Callers have been told of it.
     pub(crate) fn is_public(&self) -> bool {
-        self.phase != Phase::Preparing || self.waited
+        !matches!(self.state, State::Preparing { was_queued: false, .. })
     }
 
     /// The processes for whose sake it is in the queue.
-    pub(crate) fn waiters(&self) -> impl Iterator<Item = Pinned> {
+    pub(crate) fn waiters(&self) -> impl Iterator<Item = ProcessId> {
         self.members.iter().map(|member| member.process).chain(self.tie)
     }
 
     /// It ends when its processes do.
     pub(crate) fn ends_with_processes(&self) -> bool {
-        match self.phase {
+        match self.phase() {
             Phase::Queued => self.waiters().next().is_some(),
-            Phase::Active => self.request.release_when_empty || self.launch.is_some() || self.tie.is_some(),
+            Phase::Active => self.request.release_when_empty || self.launch().is_some() || self.tie.is_some(),
             Phase::Releasing => true,
             Phase::Preparing | Phase::Released => false,
         }
     }
 
-    pub(crate) fn policy<'a>(&self, classes: &'a DeviceClasses) -> Policy<'a> {
-        Policy { classes, granted: self.gpus.iter().flat_map(|grant| &grant.devices).copied().collect() }
+    pub(crate) fn devices(&self) -> impl Iterator<Item = DeviceNumber> {
+        self.gpus().iter().flat_map(|grant| &grant.devices).copied()
+    }
+
+    pub(crate) fn policy<'a>(&self, classes: &'a DeviceClasses) -> DevicePolicy<'a> {
+        DevicePolicy { classes, granted: self.devices().collect() }
     }
 
     /// When, and why, it will be ended if nothing changes.
     pub(crate) fn expiry(&self) -> Option<(Now, ReleaseReason)> {
-        let limit = self.granted_at.zip(self.time_limit).map(|(at, limit)| (at.plus(limit), ReleaseReason::TimeLimit));
+        let limit = self.granted_at().zip(self.time_limit);
+        let limit = limit.map(|(at, limit)| (at.plus(limit), ReleaseReason::TimeLimit));
         let lease = self.lease_ends.map(|at| (at, ReleaseReason::LeaseExpired));
-        let pending = self.phase != Phase::Released && self.kill.is_none();
-        limit.into_iter().chain(lease).filter(|_| pending).min_by_key(|(at, _)| at.uptime)
+        let is_pending = self.phase() != Phase::Released && self.kill_at().is_none();
+        limit.into_iter().chain(lease).filter(|_| is_pending).min_by_key(|(at, _)| at.uptime)
     }
 }

@@ -8,7 +8,6 @@ pub(crate) mod open_devices;
 pub(crate) mod origin;
 mod peer;
 pub(crate) mod sessions;
-mod slice;
 pub(crate) mod systemd;
 pub(crate) mod users;
 
@@ -19,19 +18,18 @@ use anyhow::Context;
 use nix::sys::signal::{self, Signal};
 use nix::unistd::Pid;
 use procfs::process::{Process, Stat, StatFlags, Status};
-use procfs::{FromBufRead, ProcessCGroup, ProcessCGroups};
+use procfs::{FromBufRead, ProcError, ProcessCGroup, ProcessCGroups};
 
-use crate::model::{CgroupVersion, Code, Pinned, Refusal};
+use crate::model::{CgroupVersion, Code, ProcessId, Refusal};
 pub(crate) use exit::ended;
 pub(crate) use list::all;
 pub(crate) use lock::lock;
 pub(crate) use peer::serving;
-pub(crate) use slice::give_way;
 pub(crate) use users::user_name;
 
 /// A live process that a caller has named.
 pub(crate) struct Identity {
-    pub process: Pinned,
+    pub process: ProcessId,
     /// Real, effective and saved.
     pub uids: [u32; 3],
 }
@@ -50,7 +48,7 @@ pub(crate) fn identify(pid: u32) -> Result<Identity, Refusal> {
     let stat = thread.stat().ok().filter(is_live).ok_or_else(absent)?;
     check_touchable(&stat)?;
     Ok(Identity {
-        process: Pinned { pid: leader, started: stat.starttime },
+        process: ProcessId { pid: leader, started: stat.starttime },
         uids: [status.ruid, status.euid, status.suid],
     })
 }
@@ -73,8 +71,19 @@ fn check_touchable(stat: &Stat) -> Result<(), Refusal> {
     Err(Code::Forbidden.because(format!("process {} is {what}, which nobody may join, attach or kill", stat.pid)))
 }
 
-pub(crate) fn is_alive(process: Pinned) -> bool {
-    live_stat(process.pid).is_some_and(|stat| stat.starttime == process.started)
+/// One that cannot be read, as with no descriptor left, is taken to live.
+pub(crate) fn is_alive(process: ProcessId) -> bool {
+    match Process::new(process.pid as i32).and_then(|process| process.stat()) {
+        Ok(stat) => is_live(&stat) && stat.starttime == process.started,
+        Err(ProcError::PermissionDenied(_)) => true,
+        Err(ProcError::Io(error, _)) => error.raw_os_error() != Some(libc::ESRCH),
+        Err(_) => false,
+    }
+}
+
+/// It lives, and has not begun to exit.
+pub(crate) fn is_running(pid: u32) -> bool {
+    live_stat(pid).is_some_and(|stat| stat.flags & StatFlags::PF_EXITING.bits() == 0 || stat.num_threads > 1)
 }
 
 pub(crate) fn threads(pid: u32) -> Option<i64> {

@@ -4,7 +4,6 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use procfs::process::StatFlags;
 
 use crate::model::CgroupVersion;
 
@@ -25,8 +24,7 @@ impl Login {
         let uid = by_pam(pid).or_else(|| by_logind(pid))?;
         let cgroup = super::cgroup_of(pid, version).ok()?;
         // On v1, a process that is exiting shows in the root cgroup.
-        let stat = super::live_stat(pid)?;
-        (stat.flags & StatFlags::PF_EXITING.bits() == 0 || stat.num_threads > 1).then_some(Self { pid, cgroup, uid })
+        super::is_running(pid).then_some(Self { pid, cgroup, uid })
     }
 
     pub(crate) fn user(&self) -> String {

@@ -17,10 +17,6 @@ pub(crate) fn is_shutting_down() -> Result<bool> {
     Ok(jobs.lines().any(|job| job.split_whitespace().skip(1).take(2).eq(["shutdown.target", "start"])))
 }
 
-pub(crate) fn is_service(cgroup: &str) -> bool {
-    cgroup.ends_with(".service")
-}
-
 pub(crate) fn is_active(unit: &str) -> Result<bool> {
     Ok(ask("systemctl", &["show", "--value", "--property=ActiveState", unit])? == "active")
 }

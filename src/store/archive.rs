@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use rusqlite::{Connection, OpenFlags};
 
-use super::{FILE, Hold, decode, released, usage};
+use super::{FILE, Hold, decode, file, released, usage};
 use crate::model::{AllocationId, Record};
 
-/// Each read has a connection of its own, so it always sees the file that is in place.
+/// Each read has a connection of its own, so it always sees the file that is in place. That has an earlier
+/// format for as long as it cannot be written.
 pub(crate) struct Archive(PathBuf);
 
 impl Archive {
@@ -17,17 +18,18 @@ impl Archive {
     }
 
     pub(crate) fn record(&self, id: &AllocationId) -> Result<Option<Record>> {
-        released(&self.connect()?, id)
+        let connection = self.connect()?;
+        released(&connection, file::format(&connection, &self.0)?, id)
     }
 
-    /// The last `most` to be released of those that `wanted` accepts, newest first.
-    pub(crate) fn newest(&self, wanted: impl Fn(&Record) -> bool, most: usize) -> Result<Vec<Record>> {
-        self.connect()?
-            .prepare("SELECT record FROM allocations WHERE released_at IS NOT NULL ORDER BY released_at DESC")?
-            .query_and_then([], decode)?
-            .filter(|record| record.as_ref().map_or(true, &wanted))
-            .take(most)
-            .collect()
+    /// What `select` makes of the last `most` to be released that it accepts, newest first. A damaged row is left out.
+    pub(crate) fn newest<T>(&self, mut select: impl FnMut(Record) -> Option<T>, most: usize) -> Result<Vec<T>> {
+        let connection = self.connect()?;
+        let format = file::format(&connection, &self.0)?;
+        let mut query = connection
+            .prepare("SELECT record FROM allocations WHERE released_at IS NOT NULL ORDER BY released_at DESC")?;
+        let rows = query.query_map([], |row| Ok(decode(format, row).ok().and_then(&mut select)))?;
+        Ok(rows.filter_map(Result::transpose).take(most).collect::<Result<_, _>>()?)
     }
 
     /// Visits what released allocations held between two moments, given in microseconds.

@@ -1,4 +1,4 @@
-//! The database file: its format versions, and what counts as damage.
+//! The database file: opening it, and what counts as damage.
 
 use std::ffi::OsString;
 use std::fs::{self, OpenOptions};
@@ -11,22 +11,13 @@ use anyhow::{Context, Result, ensure};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode};
 
+use super::schema;
+use crate::format::FORMAT;
+
 const PAGE_BYTES: u64 = 4096;
 
-/// Entry n takes a store from format n to n + 1. Never change one that has been released.
-const MIGRATIONS: &[&str] = &["
-    CREATE TABLE allocations (id TEXT PRIMARY KEY, released_at INTEGER, record TEXT NOT NULL) STRICT;
-    CREATE INDEX allocations_by_release ON allocations (released_at) WHERE released_at IS NOT NULL;
-    CREATE TABLE node (id INTEGER PRIMARY KEY CHECK (id = 1), stock TEXT NOT NULL) STRICT;
-    CREATE TABLE holds (
-        ended INTEGER, id TEXT, began INTEGER NOT NULL, owner TEXT, gpus REAL NOT NULL, PRIMARY KEY (ended, id)
-    ) STRICT, WITHOUT ROWID;
-    CREATE TABLE hours (began INTEGER, owner TEXT, gpus REAL NOT NULL, PRIMARY KEY (began, owner)) STRICT, WITHOUT ROWID;
-    CREATE TABLE pulse (id INTEGER PRIMARY KEY CHECK (id = 1), at INTEGER NOT NULL) STRICT;
-"];
-
 #[derive(Debug, thiserror::Error)]
-#[error("{path} has format {found}, from a newer release, and this one reads up to {}: upgrade gpufence", MIGRATIONS.len())]
+#[error("{path} has format {found}, from a newer release, and this one reads up to {FORMAT}: upgrade gpufence")]
 pub(crate) struct NewerFormat {
     path: PathBuf,
     found: i64,
@@ -34,15 +25,14 @@ pub(crate) struct NewerFormat {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(super) struct Damaged(pub String);
+struct Damaged(String);
 
-/// Whether the file's contents are at fault, and not the disk.
-pub(crate) fn is_damage(error: &anyhow::Error) -> bool {
+/// Whether the file's contents are at fault, and not the disk. Only opening it can tell.
+pub(super) fn is_damage(error: &anyhow::Error) -> bool {
     let code = error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code);
     // `Unknown` is SQLITE_ERROR: a table or a column is not as the format says.
     matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown))
         || error.is::<Damaged>()
-        || error.is::<serde_json::Error>()
         || error.is::<rusqlite::types::FromSqlError>()
 }
 
@@ -74,21 +64,22 @@ fn connect(path: &Path) -> Result<Connection> {
     // Closing must not write to a file that is about to be set aside or refused.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     connection.busy_timeout(Duration::from_millis(250))?;
-    let found: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    ensure!(found <= MIGRATIONS.len() as i64, NewerFormat { path: path.to_owned(), found });
+    let found = format(&connection, path)?;
     let verdict: String = connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
-    ensure!(verdict == "ok" && found >= 0, Damaged(verdict));
+    ensure!(verdict == "ok", Damaged(verdict));
     ensure!(!connection.is_readonly(rusqlite::MAIN_DB)?, "{} is read-only", path.display());
     connection.execute_batch(&format!(
         "PRAGMA page_size = {PAGE_BYTES}; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
     ))?;
-    for (format, migration) in (1..).zip(MIGRATIONS).skip(found as usize) {
-        let transaction = connection.transaction()?;
-        transaction.execute_batch(migration)?;
-        transaction.pragma_update(None, "user_version", format)?;
-        transaction.commit()?;
-    }
+    schema::bring_up_to_date(&mut connection, found)?;
     Ok(connection)
+}
+
+/// It is 0 for a new store.
+pub(super) fn format(connection: &Connection, path: &Path) -> Result<u8> {
+    let found: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    ensure!(found <= FORMAT.into(), NewerFormat { path: path.to_owned(), found });
+    Ok(found.try_into().map_err(|_| Damaged(format!("there is no format {found}")))?)
 }
 
 /// Moves the store and its log to a new name, which it returns.

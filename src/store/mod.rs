@@ -1,13 +1,14 @@
-//! The records and the stock, in SQLite.
+//! The records and the inventory, in SQLite.
 //!
-//! No job outlives a power cut, so records are written without fsync. The stock has the cordons
+//! No job outlives a power cut, so records are written without fsync. The inventory has the cordons
 //! and faults, which do outlive one, and is synced.
 
 mod archive;
 mod file;
+mod load;
+mod schema;
 #[cfg(test)]
 mod tests;
-mod transaction;
 mod usage;
 
 use std::collections::HashMap;
@@ -16,14 +17,15 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, params};
 
-use crate::model::{AllocationId, Record, Stock};
+use crate::format::{self, FORMAT};
+use crate::model::{AllocationId, Inventory, Record};
 pub(crate) use archive::Archive;
-pub(crate) use file::{NewerFormat, is_damage};
-use transaction::Transaction;
+pub(crate) use file::NewerFormat;
+pub(crate) use load::Contents;
 pub(crate) use usage::Hold;
 
 const FILE: &str = "state.db";
@@ -35,17 +37,7 @@ const PRUNE_BATCH: i64 = 1000;
 /// Usage is exact for this many allocations, and by the hour for those before.
 const MAX_HOLDS: i64 = 100_000;
 /// How often the store notes that the host is up. A reboot costs a job this much of its usage at most.
-const PULSE: Duration = Duration::from_secs(60);
-
-/// What an earlier run left.
-#[derive(Default)]
-pub(crate) struct Contents {
-    /// Those not released.
-    pub records: Vec<Record>,
-    pub stock: Option<Stock>,
-    /// Where a damaged store went, and what was wrong with it.
-    pub set_aside: Option<String>,
-}
+const UPTIME_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The one writing connection.
 pub(crate) struct Store {
@@ -58,7 +50,7 @@ pub(crate) struct Store {
     boots: HashMap<AllocationId, String>,
     /// When that run last knew the host to be up.
     last_up: Timestamp,
-    pulsed: Option<Instant>,
+    uptime_noted: Option<Instant>,
 }
 
 impl Store {
@@ -66,7 +58,7 @@ impl Store {
     pub(crate) fn open(state_dir: &Path) -> Result<(Self, Contents)> {
         let path = state_dir.join(FILE);
         match Self::load(&path) {
-            Err(error) if is_damage(&error) => {
+            Err(error) if file::is_damage(&error) => {
                 let moved = file::set_aside(&path)?;
                 let (store, contents) = Self::load(&path)?;
                 let note = format!("{} is damaged ({error:#}), and is kept as {}", path.display(), moved.display());
@@ -77,16 +69,8 @@ impl Store {
     }
 
     fn load(path: &Path) -> Result<(Self, Contents)> {
-        let connection = file::open(path)?;
-        let records: Vec<Record> = connection
-            .prepare("SELECT record FROM allocations WHERE released_at IS NULL")?
-            .query_and_then([], decode)?
-            .collect::<Result<_>>()?;
-        // SQLite has no checksums, so damage can leave a record that still decodes.
-        if let Some(record) = records.iter().find(|record| !record.has_sound_amounts()) {
-            bail!(file::Damaged(format!("the record of {} has impossible amounts", record.id)));
-        }
-        let stock = connection.prepare("SELECT stock FROM node")?.query_and_then([], decode)?.next().transpose()?;
+        let mut connection = file::open(path)?;
+        let contents = load::contents(&mut connection)?;
         let released =
             connection
                 .query_row("SELECT count(*) FROM allocations WHERE released_at IS NOT NULL", [], |row| row.get(0))?;
@@ -101,11 +85,11 @@ impl Store {
             inode: fs::metadata(path)?.ino(),
             released,
             holds,
-            boots: records.iter().map(|record| (record.id.clone(), record.boot_id.clone())).collect(),
+            boots: contents.records.iter().map(|record| (record.id.clone(), record.boot_id.clone())).collect(),
             last_up: Timestamp::from_microsecond(last_up).unwrap_or_default(),
-            pulsed: None,
+            uptime_noted: None,
         };
-        Ok((store, Contents { records, stock, set_aside: None }))
+        Ok((store, contents))
     }
 
     /// False once somebody has deleted or replaced the file.
@@ -114,20 +98,20 @@ impl Store {
     }
 
     pub(crate) fn released(&self, id: &AllocationId) -> Result<Option<Record>> {
-        released(&self.connection, id)
+        released(&self.connection, FORMAT, id)
     }
 
     /// Writes all of it or none. An id without a record is deleted.
     pub(crate) fn save<'a>(
         &mut self,
         records: impl Iterator<Item = (&'a AllocationId, Option<&'a Record>)>,
-        stock: Option<&Stock>,
+        inventory: Option<&Inventory>,
     ) -> Result<()> {
-        if stock.is_none() {
+        if inventory.is_none() {
             return self.write(records, None);
         }
         self.connection.pragma_update(None, "synchronous", "FULL")?;
-        let outcome = self.write(records, stock);
+        let outcome = self.write(records, inventory);
         self.connection.pragma_update(None, "synchronous", "NORMAL")?;
         outcome
     }
@@ -135,20 +119,20 @@ impl Store {
     fn write<'a>(
         &mut self,
         records: impl Iterator<Item = (&'a AllocationId, Option<&'a Record>)>,
-        stock: Option<&Stock>,
+        inventory: Option<&Inventory>,
     ) -> Result<()> {
-        let transaction = Transaction::begin(&self.connection)?;
+        let transaction = self.connection.transaction()?;
         let (mut released, mut holds) = (0, 0);
         for (id, record) in records {
             let Some(record) = record else {
                 transaction.prepare_cached("DELETE FROM allocations WHERE id = ?1")?.execute([id.as_str()])?;
                 continue;
             };
-            let released_at = record.released_at.map(|at| at.as_microsecond());
+            let released_at = record.released_at().map(|at| at.as_microsecond());
             released += i64::from(released_at.is_some());
             transaction
                 .prepare_cached("INSERT INTO allocations VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET released_at = ?2, record = ?3")?
-                .execute(params![id.as_str(), released_at, serde_json::to_string(record)?])?;
+                .execute(params![id.as_str(), released_at, format::record_to_json(record)?])?;
             // A job that a reboot ended is released only once the host is back.
             let rebooted = self.boots.remove(id).is_some_and(|boot| boot != record.boot_id);
             let limit = if rebooted { self.last_up } else { Timestamp::MAX };
@@ -157,18 +141,13 @@ impl Store {
                 holds += 1;
             }
         }
-        if let Some(stock) = stock {
-            transaction.execute("REPLACE INTO node VALUES (1, ?1)", [serde_json::to_string(stock)?])?;
+        if let Some(inventory) = inventory {
+            transaction.execute("REPLACE INTO node VALUES (1, ?1)", [format::inventory_to_json(inventory)?])?;
         }
         transaction.commit()?;
         self.released += released;
         self.holds += holds;
         Ok(())
-    }
-
-    /// Whether pruning should not wait for its next round.
-    pub(crate) fn is_overfull(&self) -> bool {
-        self.released > MAX_RELEASED
     }
 
     /// Drops the records released before `cutoff`, and the oldest beyond the most that are kept.
@@ -182,34 +161,40 @@ impl Store {
         } else {
             (cutoff.as_microsecond(), PRUNE_BATCH)
         };
-        let dropped: Vec<AllocationId> = self
+        let dropped: Vec<Option<AllocationId>> = self
             .connection
             .prepare_cached(
                 "DELETE FROM allocations WHERE rowid IN
                  (SELECT rowid FROM allocations WHERE released_at < ?1 ORDER BY released_at LIMIT ?2) RETURNING id",
             )?
-            .query_and_then([before, most], |row| Ok(row.get_ref(0)?.as_str()?.parse()?))?
-            .collect::<Result<_>>()?;
+            .query_map([before, most], |row| Ok(row.get_ref(0)?.as_str().ok().and_then(|id| id.parse().ok())))?
+            .collect::<Result<_, _>>()?;
         self.released -= dropped.len() as i64;
-        Ok(dropped)
+        Ok(dropped.into_iter().flatten().collect())
     }
 
     /// Notes that the host is up, unless it has lately.
-    pub(crate) fn pulse(&mut self) -> Result<()> {
-        if self.pulsed.is_none_or(|at| at.elapsed() > PULSE) {
+    pub(crate) fn note_uptime(&mut self) -> Result<()> {
+        if self.uptime_noted.is_none_or(|at| at.elapsed() > UPTIME_INTERVAL) {
             self.connection.execute("REPLACE INTO pulse VALUES (1, ?1)", [Timestamp::now().as_microsecond()])?;
-            self.pulsed = Some(Instant::now());
+            self.uptime_noted = Some(Instant::now());
         }
         Ok(())
     }
 }
 
-fn released(connection: &Connection, id: &AllocationId) -> Result<Option<Record>> {
-    let mut query =
-        connection.prepare_cached("SELECT record FROM allocations WHERE id = ?1 AND released_at IS NOT NULL")?;
-    query.query_row([id.as_str()], |row| Ok(decode(row))).optional()?.transpose()
+/// Whether an error may be the file's fault. Opening the store again then makes a missing table, or finds the damage.
+pub(crate) fn needs_reopening(error: &anyhow::Error) -> bool {
+    file::is_damage(error)
 }
 
-fn decode<T: serde::de::DeserializeOwned>(row: &rusqlite::Row<'_>) -> Result<T> {
-    Ok(serde_json::from_slice(row.get_ref(0)?.as_bytes()?)?)
+fn released(connection: &Connection, format: u8, id: &AllocationId) -> Result<Option<Record>> {
+    let mut query =
+        connection.prepare_cached("SELECT record FROM allocations WHERE id = ?1 AND released_at IS NOT NULL")?;
+    let found = query.query_row([id.as_str()], |row| Ok(decode(format, row))).optional()?.transpose();
+    found.map_err(|error| anyhow!("the stored record of {id} is damaged: {error:#}"))
+}
+
+fn decode(format: u8, row: &rusqlite::Row<'_>) -> Result<Record> {
+    format::record_from_json(format, row.get_ref(0)?.as_bytes()?)
 }

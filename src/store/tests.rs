@@ -1,22 +1,27 @@
-use serde_json::to_value;
-
 use super::*;
-use crate::model::{Now, Phase, Request};
+use crate::format::tests::{as_stored, format_of};
+use crate::model::{Now, ReleaseReason, Request, State};
 use crate::testing::{assert_whole, read_json, stored_formats};
 
 #[test]
-fn every_released_format_opens_whole() {
+fn every_format_opens_whole_and_again_after_its_migration() {
     for fixture in stored_formats() {
         let dir = tempfile::tempdir().unwrap();
         fs::copy(fixture.join(FILE), dir.path().join(FILE)).unwrap();
-        let (store, contents) = Store::open(dir.path()).unwrap();
-        assert_eq!(contents.set_aside, None);
         let expected = read_json(&fixture.join("state.json"));
-        assert_whole(&to_value(contents.stock).unwrap(), &expected["stock"]);
-        for stored in expected["records"].as_array().unwrap() {
-            let id: AllocationId = stored["id"].as_str().unwrap().parse().unwrap();
-            let live = contents.records.iter().find(|record| record.id == id).cloned();
-            assert_whole(&to_value(live.or(store.released(&id).unwrap())).unwrap(), stored);
+        let released_before = Archive::new(dir.path()).newest(Some, 99).unwrap();
+        for _ in 0..2 {
+            let (store, contents) = Store::open(dir.path()).unwrap();
+            assert_eq!((&contents.set_aside, &contents.damaged_rows), (&None, &None));
+            let inventory = format::inventory_to_json(contents.inventory.as_ref().unwrap()).unwrap();
+            assert_whole(&serde_json::from_str(&inventory).unwrap(), &expected["stock"]);
+            for stored in expected["records"].as_array().unwrap() {
+                let id: AllocationId = stored["id"].as_str().unwrap().parse().unwrap();
+                let live = contents.records.iter().find(|record| record.id == id).cloned();
+                assert_whole(&as_stored(format_of(&fixture), &live.or(store.released(&id).unwrap()).unwrap()), stored);
+            }
+            assert!(!released_before.is_empty());
+            assert_eq!(Archive::new(dir.path()).newest(Some, 99).unwrap(), released_before);
         }
     }
 }
@@ -31,8 +36,13 @@ fn only_released_records_are_pruned_and_the_oldest_first() {
         .into_iter()
         .chain(released)
         .map(|(id, released)| Record {
-            phase: if released.is_some() { Phase::Released } else { Phase::Active },
-            released_at: released.map(at),
+            state: released.map_or(State::Queued, |second| State::Released {
+                resources: None,
+                granted_at: None,
+                reason: ReleaseReason::Requested,
+                released_at: at(second),
+                exit_code: None,
+            }),
             ..Record::new(
                 id.parse().unwrap(),
                 Request::gpus(0),
@@ -48,7 +58,7 @@ fn only_released_records_are_pruned_and_the_oldest_first() {
     assert_eq!(oldest, Vec::from_iter(records[3..].iter().map(|record| record.id.clone())));
     assert_eq!(store.prune(at(HEADROOM + 2)).unwrap(), [records[2].id.clone()]);
     assert_eq!(Store::open(dir.path()).unwrap().1.records, records[..1]);
-    assert_eq!(Archive::new(dir.path()).newest(|_| true, 9).unwrap(), records[1..2]);
+    assert_eq!(Archive::new(dir.path()).newest(Some, 9).unwrap(), records[1..2]);
 }
 
 #[test]

@@ -11,7 +11,7 @@ const HOUR_MICROSECONDS: i64 = 3_600_000_000;
 /// A stretch of time in which an allocation held GPUs. Times are microseconds since 1970.
 pub(crate) struct Hold<'a> {
     pub id: &'a str,
-    pub owner: Option<&'a str>,
+    pub owner: Option<String>,
     pub began: i64,
     pub ended: i64,
     /// A share counts by its fraction.
@@ -23,10 +23,10 @@ impl<'a> Hold<'a> {
     pub(crate) fn of(record: &'a Record, limit: Timestamp) -> Option<Self> {
         let hold = Self {
             id: record.id.as_str(),
-            owner: record.owner.as_ref().map(|owner| owner.as_str()),
-            began: record.granted_at?.wall.as_microsecond(),
-            ended: record.released_at.map_or(limit, |at| at.min(limit)).as_microsecond(),
-            gpus: record.gpus.iter().map(|grant| grant.fraction).sum(),
+            owner: record.owner.as_ref().map(ToString::to_string),
+            began: record.granted_at()?.wall.as_microsecond(),
+            ended: record.released_at().map_or(limit, |at| at.min(limit)).as_microsecond(),
+            gpus: record.gpus().iter().map(|grant| grant.fraction).sum(),
         };
         (hold.gpus > 0.0 && hold.ended > hold.began).then_some(hold)
     }
@@ -44,7 +44,7 @@ pub(super) fn each(connection: &Connection, since: i64, until: i64, mut visit: i
         connection.prepare("SELECT id, owner, began, ended, gpus FROM holds WHERE ended > ?1 AND began < ?2")?;
     let mut rows = query.query([since, until])?;
     while let Some(row) = rows.next()? {
-        let (id, owner) = (row.get_ref(0)?.as_str()?, row.get_ref(1)?.as_str_or_null()?);
+        let (id, owner) = (row.get_ref(0)?.as_str()?, row.get(1)?);
         visit(Hold { id, owner, began: row.get(2)?, ended: row.get(3)?, gpus: row.get(4)? });
     }
     Ok(())
@@ -84,7 +84,7 @@ pub(super) fn each_hour(
     let mut query = connection.prepare("SELECT owner, began, gpus FROM hours WHERE began > ?1 AND began < ?2")?;
     let mut rows = query.query([since - HOUR_MICROSECONDS, until])?;
     while let Some(row) = rows.next()? {
-        let (owner, began) = (Some(row.get_ref(0)?.as_str()?).filter(|owner| !owner.is_empty()), row.get(1)?);
+        let (owner, began) = (Some(row.get::<_, String>(0)?).filter(|owner| !owner.is_empty()), row.get(1)?);
         visit(Hold { id: "", owner, began, ended: began + HOUR_MICROSECONDS, gpus: row.get(2)? });
     }
     Ok(())
@@ -101,7 +101,11 @@ mod tests {
         let minute = HOUR_MICROSECONDS / 60;
         let holds = [("a", Some("user:a"), 30, 150, 2.0), ("b", Some("user:a"), 60, 120, 0.5), ("c", None, 0, 15, 1.0)];
         for (id, owner, began, ended, gpus) in holds {
-            add(&connection, &Hold { id, owner, began: began * minute, ended: ended * minute, gpus }).unwrap();
+            add(
+                &connection,
+                &Hold { id, owner: owner.map(String::from), began: began * minute, ended: ended * minute, gpus },
+            )
+            .unwrap();
         }
         assert_eq!(fold(&mut connection, 1).unwrap(), 1);
         let mut left = Vec::new();

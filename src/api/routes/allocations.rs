@@ -37,7 +37,7 @@ pub(super) fn answer(call: &Call, status: StatusCode, record: &Record) -> Answer
 ))]
 pub(super) async fn allocate(call: Call, Segment(id): Segment<AllocationId>, Body(request): Body<Request>) -> Answer {
     let made = call.agent.allocate(call.caller.clone(), id, request).await?;
-    let status = match (made.is_new, made.record.phase) {
+    let status = match (made.is_new, made.record.phase()) {
         (false, _) => StatusCode::OK,
         (true, Phase::Queued) => StatusCode::ACCEPTED,
         (true, _) => StatusCode::CREATED,
@@ -61,7 +61,7 @@ pub(super) async fn list_allocations(
             && filter
                 .owner
                 .as_deref()
-                .is_none_or(|owner| record.owner.as_ref().is_some_and(|theirs| theirs.as_str() == owner))
+                .is_none_or(|owner| record.owner.as_ref().is_some_and(|theirs| theirs.to_string() == owner))
             && labels.iter().all(|(key, value)| record.request.labels.get(key) == Some(value))
     };
     if state == Some(State::Released) {
@@ -115,7 +115,7 @@ pub(super) async fn allocation(call: Call, Segment(id): Segment<AllocationId>, Q
 pub(super) async fn release(call: Call, Segment(id): Segment<AllocationId>, Query(how): Query<Release>) -> Answer {
     let grace = how.kill.then(|| Duration::from_secs(how.grace_seconds.into()));
     let record = call.agent.release(call.caller.clone(), id, grace).await?;
-    answer(&call, if record.phase == Phase::Released { StatusCode::OK } else { StatusCode::ACCEPTED }, &record)
+    answer(&call, if record.phase() == Phase::Released { StatusCode::OK } else { StatusCode::ACCEPTED }, &record)
 }
 
 /// Join a process

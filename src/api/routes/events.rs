@@ -56,17 +56,17 @@ impl Reader {
     fn describe(&self, change: &Change, snapshot: &Snapshot) -> Event {
         let node = || Event::Node(view::node(&self.agent, snapshot).into());
         match change {
-            Change::Allocation(record) => Event::Allocation(view::listed(snapshot, record).into()),
+            Change::Allocation(record) => Event::Allocation(view::allocation(snapshot, record).into()),
             Change::Gpu(id) => {
                 // One that has gone since shows in the node's capacity.
-                let found = snapshot.ledger.stock().cards.iter().enumerate().find(|(_, card)| card.gpu.id == *id);
-                found.map_or_else(node, |(index, card)| Event::Gpu(view::gpu(snapshot, index, card).into()))
+                let found = snapshot.node.inventory().gpus.iter().enumerate().find(|(_, known)| known.gpu.id == *id);
+                found.map_or_else(node, |(index, known)| Event::Gpu(view::gpu(snapshot, index, known).into()))
             }
             Change::Node => node(),
-            Change::Drift(drift) => Event::Drift(Drift {
-                kind: drift.kind.into(),
-                allocation: drift.allocation.clone(),
-                cgroup: drift.cgroup.to_string_lossy().into_owned(),
+            Change::Repair(repair) => Event::Drift(Drift {
+                kind: repair.kind.into(),
+                allocation: repair.allocation.clone(),
+                cgroup: repair.cgroup.to_string_lossy().into_owned(),
             }),
         }
     }

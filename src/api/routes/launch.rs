@@ -73,8 +73,8 @@ impl Tail {
     async fn next(mut self) -> io::Result<Option<(Vec<u8>, Self)>> {
         loop {
             // Asked before reading, so that the last read comes after the last write.
-            let may_grow = self.reading.follow
-                && self.agent.snapshot().ledger.record(&self.id).is_some_and(|record| record.holds());
+            let may_grow =
+                self.reading.follow && self.agent.snapshot().node.record(&self.id).is_some_and(|record| record.holds());
             let (file, offset) = (self.file.clone(), self.reading.offset);
             let chunk = blocking(move || read_chunk(&file, offset)).await?;
             if !chunk.is_empty() {

@@ -67,8 +67,8 @@ pub(super) async fn list_gpus(call: Call) -> Json<Gpus> {
 #[utoipa::path(get, path = "/v1/gpus/{gpu}", tag = "gpus", params(GpuName), responses((status = 200, description = "The GPU", body = Gpu)))]
 pub(super) async fn gpu(call: Call, Segment(name): Segment<String>) -> Result<Json<Gpu>, Refusal> {
     let snapshot = call.agent.snapshot();
-    let index = snapshot.ledger.resolve(&gpu_name(&name))?;
-    Ok(Json(view::gpu(&snapshot, index, &snapshot.ledger.stock().cards[index])))
+    let index = snapshot.node.resolve(&gpu_name(&name))?;
+    Ok(Json(view::gpu(&snapshot, index, &snapshot.node.inventory().gpus[index])))
 }
 
 /// Withhold a GPU

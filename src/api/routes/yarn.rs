@@ -4,7 +4,7 @@ use axum::Json;
 use serde_json::{Value, json};
 
 use crate::api::extract::{Call, Segment};
-use crate::model::{Card, Reading};
+use crate::model::{KnownGpu, Reading};
 
 /// The YARN NodeManager's GPU view
 #[utoipa::path(get, path = "/ws/v1/node/resources/{name}", tag = "yarn",
@@ -15,22 +15,22 @@ pub(super) async fn yarn_resource(call: Call, Segment(name): Segment<String>) ->
         return Json(json!({}));
     }
     let snapshot = call.agent.snapshot();
-    let ledger = &snapshot.ledger;
-    let present = || ledger.stock().cards.iter().enumerate().filter(|(_, card)| !card.missing);
-    let gpus =
-        present().map(|(_, card)| information(card, &snapshot.readings.get(&card.gpu.id).cloned().unwrap_or_default()));
+    let ledger = &snapshot.node;
+    let present = || ledger.inventory().gpus.iter().enumerate().filter(|(_, card)| !card.missing);
+    let gpus = present()
+        .map(|(_, card)| information(card, &snapshot.node.readings().get(&card.gpu.id).cloned().unwrap_or_default()));
     let offered = present().filter(|(_, card)| card.excluded.is_none());
     let assigned = present().flat_map(|(index, card)| {
         ledger.holders(card).map(move |(id, _)| json!({"index": index, "minorNumber": minor(card), "containerId": id}))
     });
     Json(json!({
-        "gpuDeviceInformation": {"driverVersion": snapshot.inventory.driver_version, "gpus": Value::from_iter(gpus)},
+        "gpuDeviceInformation": {"driverVersion": snapshot.node.discovery().driver_version, "gpus": Value::from_iter(gpus)},
         "totalGpuDevices": Value::from_iter(offered.map(|(index, card)| json!({"index": index, "minorNumber": minor(card)}))),
         "assignedGpuDevices": Value::from_iter(assigned),
     }))
 }
 
-fn information(card: &Card, reading: &Reading) -> Value {
+fn information(card: &KnownGpu, reading: &Reading) -> Value {
     let (total, used) = (card.gpu.memory_mib, reading.memory_used_mib);
     json!({
         "productName": card.gpu.model,
@@ -50,6 +50,6 @@ fn information(card: &Card, reading: &Reading) -> Value {
     })
 }
 
-fn minor(card: &Card) -> Option<u32> {
+fn minor(card: &KnownGpu) -> Option<u32> {
     card.gpu.devices.first().map(|device| device.minor)
 }

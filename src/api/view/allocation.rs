@@ -1,14 +1,13 @@
 //! Allocations.
 
-use std::cell::LazyCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use crate::agent::Snapshot;
-use crate::model::{AllocationId, Phase, Record};
+use crate::model::{Phase, Record};
 use crate::wire::{self, State};
 
 pub(in crate::api) fn state(record: &Record) -> State {
-    match record.phase {
+    match record.phase() {
         Phase::Queued | Phase::Preparing => State::Queued,
         Phase::Active => State::Active,
         Phase::Releasing => State::Releasing,
@@ -16,41 +15,15 @@ pub(in crate::api) fn state(record: &Record) -> State {
     }
 }
 
-pub(crate) fn allocation(snapshot: &Snapshot, record: &Record) -> wire::Allocation {
-    let position = (record.phase == Phase::Queued).then(|| snapshot.ledger.queue().position(|id| *id == record.id));
-    describe(snapshot, record, position.flatten())
-}
-
-/// One of many that are described from the same snapshot.
-pub(in crate::api) fn listed(snapshot: &Snapshot, record: &Record) -> wire::Allocation {
-    describe(snapshot, record, snapshot.ledger.queue_position(record))
-}
-
-/// In order of arrival.
-pub(in crate::api) fn allocations<'a>(
-    snapshot: &Snapshot,
-    records: impl Iterator<Item = &'a Record>,
-) -> Vec<wire::Allocation> {
-    let positions: LazyCell<HashMap<&AllocationId, usize>, _> =
-        LazyCell::new(|| snapshot.ledger.queue().zip(0..).collect());
-    let mut records: Vec<&Record> = records.collect();
-    records.sort_by_key(|record| record.serial);
-    records.into_iter().map(|record| describe(snapshot, record, positions.get(&record.id).copied())).collect()
-}
-
-/// The records that callers know of, and that are not released.
+/// The records that callers know of and that are not released, in order of arrival.
 pub(in crate::api) fn live(snapshot: &Snapshot) -> impl Iterator<Item = &Record> {
-    snapshot
-        .ledger
-        .records()
-        .map(AsRef::as_ref)
-        .filter(|record: &&Record| record.is_public() && record.phase != Phase::Released)
+    snapshot.node.records_in_order_after(0).map(AsRef::as_ref).filter(|record: &&Record| record.is_public())
 }
 
-fn describe(snapshot: &Snapshot, record: &Record, ahead: Option<usize>) -> wire::Allocation {
+pub(crate) fn allocation(snapshot: &Snapshot, record: &Record) -> wire::Allocation {
     let state = state(record);
-    let cgroup = record.cgroup.as_ref().filter(|_| state != State::Queued);
-    let gpus = if cgroup.is_some() { record.gpus.as_slice() } else { &[] };
+    let cgroup = record.cgroup().filter(|_| state != State::Queued);
+    let gpus = if cgroup.is_some() { record.gpus() } else { &[] };
     let is_granted = |device: &_| gpus.iter().any(|grant| grant.devices.contains(device));
     wire::Allocation {
         id: record.id.clone(),
@@ -58,13 +31,14 @@ fn describe(snapshot: &Snapshot, record: &Record, ahead: Option<usize>) -> wire:
         owner: record.owner.as_ref().map(ToString::to_string),
         origin: record.origin,
         request: record.request.clone(),
-        queue_position: (state == State::Queued).then(|| ahead.unwrap_or(0) + 1),
+        queue_position: (state == State::Queued).then(|| snapshot.node.queue_position(record).unwrap_or(0) + 1),
         gpus: gpus
             .iter()
             .map(|grant| wire::GrantedGpu { id: grant.id.clone(), index: grant.index, devices: grant.devices.clone() })
             .collect(),
         denied_devices: snapshot
-            .inventory
+            .node
+            .discovery()
             .classes
             .gpu_nodes
             .iter()
@@ -86,10 +60,10 @@ fn describe(snapshot: &Snapshot, record: &Record, ahead: Option<usize>) -> wire:
             memory: cgroup.memory.is_some(),
         }),
         created_at: record.created_at,
-        granted_at: record.granted_at.map(|at| at.wall),
+        granted_at: record.granted_at().map(|at| at.wall),
         expires_at: record.expiry().map(|(at, _)| at.wall),
-        released_at: record.released_at,
-        release_reason: record.release_reason,
-        exit_code: record.exit_code,
+        released_at: record.released_at(),
+        release_reason: record.release_reason(),
+        exit_code: record.exit_code(),
     }
 }

@@ -14,13 +14,13 @@ use flate2::write::GzEncoder;
 
 use crate::config::Gpus;
 use crate::gpu::{ANSWERS_FILE, Hardware};
-use crate::model::Inventory;
+use crate::model::Discovery;
 use scrub::Scrubber;
 use tree::{Entry, Tree};
 pub(crate) use unpack::unpack;
 
 /// Returns what discovery found. It overwrites no file.
-pub(crate) fn write(settings: &Gpus, file: &Path) -> Result<Inventory> {
+pub(crate) fn write(settings: &Gpus, file: &Path) -> Result<Discovery> {
     let capture = Hardware::new(settings)?.capture();
     let mut tree = Tree::new(&capture.root);
     capture.patterns.iter().try_for_each(|(folder, pattern)| tree.add_matches(folder, pattern))?;
@@ -32,7 +32,7 @@ pub(crate) fn write(settings: &Gpus, file: &Path) -> Result<Inventory> {
     let archive = pack(tree)?;
     let written = File::create_new(file).and_then(|mut output| output.write_all(&archive));
     written.with_context(|| format!("cannot write the report to {}", file.display()))?;
-    Ok(capture.inventory)
+    Ok(capture.discovery)
 }
 
 /// No entry has an owner or a time.

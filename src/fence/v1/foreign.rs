@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::rules::{LOW_MINORS, Rule, Rules};
 use super::{Level, V1};
 use crate::fence::layer::{is_there, subtree};
-use crate::fence::{Act, DeviceFence, label, parent_of};
-use crate::model::{DeviceNumber, Policy};
+use crate::fence::{Action, DeviceFence, label, parent_of};
+use crate::model::{DeviceNumber, DevicePolicy};
 
 /// An empty child. At a login and at a reload, systemd resets a unit's rules by writing `a`, which the
 /// kernel refuses on a cgroup that has children. systemd removes it with the unit; other owners would not.
@@ -28,10 +28,10 @@ pub(in crate::fence) struct Note {
 }
 
 impl V1 {
-    pub(super) fn restrict_foreign(&self, folder: &Path, policy: &Policy<'_>, act: Act) -> Result<bool> {
+    pub(super) fn restrict_foreign(&self, folder: &Path, policy: &DevicePolicy<'_>, action: Action) -> Result<bool> {
         let is_unit = folder.extension().is_some_and(|kind| kind == "slice" || kind == "service" || kind == "scope");
         let unpinned = is_unit && !is_there(&folder.join(PIN)) && self.layer.list(folder)?.allow_by_default;
-        if act == Act::Look {
+        if action == Action::Check {
             return Ok(unpinned || self.leaks(folder, policy)?);
         }
         if unpinned {
@@ -116,7 +116,7 @@ impl V1 {
     }
 
     /// Whether it can open something that `policy` denies.
-    fn leaks(&self, folder: &Path, policy: &Policy<'_>) -> Result<bool> {
+    fn leaks(&self, folder: &Path, policy: &DevicePolicy<'_>) -> Result<bool> {
         let list = self.layer.list(folder)?;
         if !list.allow_by_default {
             return Ok(list.exceptions.restricted(policy) != list.exceptions);
@@ -140,7 +140,7 @@ impl V1 {
 }
 
 /// Every node that may be, or become, a GPU. A wildcard denial could not be narrowed later.
-fn closable(policy: &Policy<'_>) -> Vec<DeviceNumber> {
+fn closable(policy: &DevicePolicy<'_>) -> Vec<DeviceNumber> {
     let classes = policy.classes;
     let minors = classes.gpu_majors.iter().flat_map(|major| LOW_MINORS.map(|minor| DeviceNumber::new(*major, minor)));
     minors.chain(classes.gpu_nodes.iter().copied()).chain(policy.named()).collect::<BTreeSet<_>>().into_iter().collect()

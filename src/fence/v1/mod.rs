@@ -14,8 +14,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::layer::{Layer, subtree};
-use super::{Act, DeviceFence, NoDeviceNode, parent_of, probe};
-use crate::model::{CgroupVersion, DeviceNumber, Policy};
+use super::{Action, DeviceFence, NoDeviceNode, parent_of, probe};
+use crate::model::{CgroupVersion, DeviceNumber, DevicePolicy};
 #[cfg(test)]
 pub(super) use foreign::Note;
 use rules::{Change, MKNOD, OPEN, Rule, RuleList, Rules};
@@ -37,7 +37,7 @@ struct Level {
 
 impl DeviceFence for V1 {
     /// Only ever adds: a denial here would reach adopted cgroups, whose rules stay as they are.
-    fn prepare_hierarchy(&self, folder: &Path, policy: &Policy<'_>) -> Result<()> {
+    fn prepare_hierarchy(&self, folder: &Path, policy: &DevicePolicy<'_>) -> Result<()> {
         let mut list = self.layer.list(folder)?;
         if list.allow_by_default {
             if subtree(folder)?.len() > 1 {
@@ -58,24 +58,24 @@ impl DeviceFence for V1 {
     }
 
     /// Takes it that the cgroup has inherited the usual list, and looks closer only if it does not read back.
-    fn fence_new(&self, folder: &Path, policy: &Policy<'_>) -> Result<()> {
+    fn fence_new(&self, folder: &Path, policy: &DevicePolicy<'_>) -> Result<()> {
         policy.denied().try_for_each(|device| self.layer.write(folder, Change::Deny(by_name(device))))?;
         if self.layer.list(folder)? != (RuleList { allow_by_default: false, exceptions: Rules::everything(policy) }) {
             self.prepare_hierarchy(parent_of(folder), policy)?;
-            self.enforce(folder, policy, Act::Make)?;
+            self.enforce(folder, policy, Action::Create)?;
         }
         Ok(())
     }
 
-    fn enforce(&self, folder: &Path, policy: &Policy<'_>, act: Act) -> Result<bool> {
+    fn enforce(&self, folder: &Path, policy: &DevicePolicy<'_>, action: Action) -> Result<bool> {
         let hierarchy = parent_of(folder);
         let offered = self.layer.list(hierarchy)?;
         let offered = if offered.allow_by_default { every_device(policy) } else { offered.exceptions };
         let mut list = self.layer.list(folder)?;
         if list.allow_by_default {
-            if act != Act::Make {
+            if action != Action::Create {
                 // Changing its default would take even /dev/null from its processes for a moment.
-                return self.restrict(folder, policy, act);
+                return self.restrict(folder, policy, action);
             }
             self.layer.write(folder, Change::DenyAll)?;
             offered.iter().try_for_each(|rule| self.layer.write(folder, Change::Allow(rule)))?;
@@ -84,7 +84,7 @@ impl DeviceFence for V1 {
         let wanted = offered.restricted(policy);
         let named = policy.granted.iter().copied().map(by_name);
         let wanted = wanted.plus(&named.filter(|rule| !wanted.cover(Rule { access: OPEN, ..*rule })).collect());
-        if list.exceptions == wanted || act == Act::Look {
+        if list.exceptions == wanted || action == Action::Check {
             return Ok(list.exceptions != wanted);
         }
         let mut levels = Vec::new();
@@ -106,8 +106,8 @@ impl DeviceFence for V1 {
         Ok(true)
     }
 
-    fn restrict(&self, folder: &Path, policy: &Policy<'_>, act: Act) -> Result<bool> {
-        self.restrict_foreign(folder, policy, act)
+    fn restrict(&self, folder: &Path, policy: &DevicePolicy<'_>, action: Action) -> Result<bool> {
+        self.restrict_foreign(folder, policy, action)
     }
 
     fn lift(&self, folder: &Path) -> Result<()> {
@@ -183,6 +183,6 @@ fn by_name(device: DeviceNumber) -> Rule {
 }
 
 /// The hierarchy's list: every device of the host, each GPU node by name.
-fn every_device(policy: &Policy<'_>) -> Rules {
-    Rules::everything(&Policy { classes: policy.classes, granted: &policy.granted | &policy.classes.gpu_nodes })
+fn every_device(policy: &DevicePolicy<'_>) -> Rules {
+    Rules::everything(&DevicePolicy { classes: policy.classes, granted: &policy.granted | &policy.classes.gpu_nodes })
 }

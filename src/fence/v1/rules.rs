@@ -10,7 +10,7 @@ use std::str::FromStr;
 
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use crate::model::{DeviceNumber, InvalidName, Policy};
+use crate::model::{DeviceNumber, DevicePolicy, InvalidName};
 
 pub(crate) const READ: u8 = 1;
 pub(crate) const WRITE: u8 = 2;
@@ -133,14 +133,14 @@ impl Rules {
     }
 
     /// Everything that a host has, as the list of a cgroup that `policy` fences.
-    pub(crate) fn everything(policy: &Policy<'_>) -> Self {
+    pub(crate) fn everything(policy: &DevicePolicy<'_>) -> Self {
         let all = |block| Rule { target: Target { block, major: None, minor: None }, access: OPEN | MKNOD };
         Self::from_iter([all(true), all(false)]).restricted(policy)
     }
 
     /// These grants, less what `policy` denies. A wildcard that would let a GPU through is spelled
     /// out, because the kernel silently ignores a denial below it.
-    pub(crate) fn restricted(&self, policy: &Policy<'_>) -> Self {
+    pub(crate) fn restricted(&self, policy: &DevicePolicy<'_>) -> Self {
         let classes = policy.classes;
         let mut kept = Self::default();
         for rule in self.iter() {

@@ -87,7 +87,7 @@ proptest! {
         rules in prop::collection::vec(any_rule(), 0..8),
         devices in prop::collection::vec(any_device(), 20),
     ) {
-        let policy = Policy { classes: &classes, granted };
+        let policy = DevicePolicy { classes: &classes, granted };
         let before = RuleList { allow_by_default: false, exceptions: rules.into_iter().collect() };
         let after = RuleList { allow_by_default: false, exceptions: before.exceptions.restricted(&policy) };
         prop_assert_eq!(after.exceptions.restricted(&policy), after.exceptions.clone());
@@ -109,14 +109,14 @@ proptest! {
         let on_gpu_major = |device: &DeviceNumber| classes.gpu_majors.contains(&device.major);
         let granted = granted.into_iter().filter(on_gpu_major).collect();
         let classes = crate::model::DeviceClasses { gpu_nodes: classes.gpu_nodes.iter().copied().filter(on_gpu_major).collect(), ..classes.clone() };
-        let (policy, mount) = (Policy { classes: &classes, granted }, tempfile::tempdir_in("/dev/shm").unwrap());
+        let (policy, mount) = (DevicePolicy { classes: &classes, granted }, tempfile::tempdir_in("/dev/shm").unwrap());
         let (v1, job) = (V1 { layer: Layer::Mock, signature: String::new() }, mount.path().join("jobs/a"));
         // A hierarchy that allows by default lets anything be written below it.
         Layer::Mock.make_all(&job).unwrap();
-        v1.enforce(&job, &policy, Act::Make).unwrap();
+        v1.enforce(&job, &policy, Action::Create).unwrap();
         tampering.into_iter().for_each(|change| Layer::Mock.write(&job, change).unwrap());
-        v1.enforce(&job, &policy, Act::Mend).unwrap();
-        prop_assert!(!v1.enforce(&job, &policy, Act::Look).unwrap());
+        v1.enforce(&job, &policy, Action::Repair).unwrap();
+        prop_assert!(!v1.enforce(&job, &policy, Action::Check).unwrap());
         for device in devices.into_iter().filter(|device| device.major != 77) {
             prop_assert_eq!(v1.access(&job, &[device]).unwrap()[0], if policy.allows(device) { OPEN } else { 0 }, "{}", device);
         }

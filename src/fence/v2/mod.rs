@@ -14,8 +14,8 @@ use std::sync::{LazyLock, Mutex};
 use anyhow::{Context, Result, ensure};
 
 use super::layer::subtree;
-use super::{Act, DeviceFence, probe};
-use crate::model::{CgroupVersion, DeviceNumber, Policy};
+use super::{Action, DeviceFence, probe};
+use crate::model::{CgroupVersion, DeviceNumber, DevicePolicy};
 use bpf::{Mark, Program};
 
 /// A program's name and its instructions.
@@ -41,13 +41,13 @@ impl V2 {
         Ok(found.into_iter().filter(|program| program.name == self.name).collect())
     }
 
-    fn fence(&self, cgroup: &File, policy: &Policy<'_>, act: Act) -> Result<bool> {
+    fn fence(&self, cgroup: &File, policy: &DevicePolicy<'_>, action: Action) -> Result<bool> {
         let source = (self.name.clone(), program::generate(policy));
         let mut old = self.ours(&attached(cgroup)?)?;
         let tag = if old.is_empty() { None } else { Some(mark(&source)?.tag) };
         let fitting = old.iter().position(|program| Some(program.mark.tag) == tag).map(|place| old.remove(place));
         let differs = fitting.is_none() || !old.is_empty();
-        if !differs || act == Act::Look {
+        if !differs || action == Action::Check {
             return Ok(differs);
         }
         // While both are attached, a device opens only if both allow it. BPF_F_REPLACE needs Linux 5.6.
@@ -93,17 +93,17 @@ fn attached(cgroup: &File) -> Result<Vec<u32>> {
 }
 
 impl DeviceFence for V2 {
-    fn prepare_hierarchy(&self, _: &Path, _: &Policy<'_>) -> Result<()> {
+    fn prepare_hierarchy(&self, _: &Path, _: &DevicePolicy<'_>) -> Result<()> {
         // An allocation's own program is the whole fence.
         Ok(())
     }
 
-    fn enforce(&self, folder: &Path, policy: &Policy<'_>, act: Act) -> Result<bool> {
-        self.restrict(folder, policy, act)
+    fn enforce(&self, folder: &Path, policy: &DevicePolicy<'_>, action: Action) -> Result<bool> {
+        self.restrict(folder, policy, action)
     }
 
-    fn restrict(&self, folder: &Path, policy: &Policy<'_>, act: Act) -> Result<bool> {
-        let fenced = || self.fence(&File::open(folder)?, policy, act);
+    fn restrict(&self, folder: &Path, policy: &DevicePolicy<'_>, action: Action) -> Result<bool> {
+        let fenced = || self.fence(&File::open(folder)?, policy, action);
         fenced().with_context(|| format!("cannot fence {}", folder.display()))
     }
 

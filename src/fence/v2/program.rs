@@ -3,7 +3,7 @@
 //! The kernel passes `struct bpf_cgroup_dev_ctx { u32 access_type; u32 major; u32 minor; }`, with the
 //! access in the upper half of the first field and the device type in the lower. 1 allows, 0 denies.
 
-use crate::model::{DeviceNumber, Policy};
+use crate::model::{DeviceNumber, DevicePolicy};
 
 const LOAD_WORD: u8 = 0x61;
 const AND: u8 = 0x57;
@@ -22,7 +22,7 @@ const BLOCK: u32 = 1;
 const READ_OR_WRITE: u32 = (2 | 4) << 16;
 
 /// A list of cases, of which the first that fits decides.
-pub(super) fn generate(policy: &Policy<'_>) -> Vec<u8> {
+pub(super) fn generate(policy: &DevicePolicy<'_>) -> Vec<u8> {
     let mut code = Code::default();
     for (register, offset) in [(KIND, 0), (ACCESS, 0), (MAJOR, 4), (MINOR, 8)] {
         code.push(LOAD_WORD, register, CONTEXT, offset, 0);
@@ -77,7 +77,7 @@ mod tests {
 
         #[test]
         fn the_bytes_agree_with_the_policy((classes, granted) in any_policy(), devices in prop::collection::vec(any_device(), 30)) {
-            let policy = Policy { classes: &classes, granted };
+            let policy = DevicePolicy { classes: &classes, granted };
             let code = generate(&policy);
             let machine = rbpf::EbpfVmRaw::new(Some(&code)).unwrap();
             for device in devices {

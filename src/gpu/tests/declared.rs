@@ -6,13 +6,13 @@ use std::process::{Child, Command};
 
 use super::*;
 use crate::gpu::device_at;
-use crate::model::{Policy, SIMULATED_MAJOR, Vendor};
+use crate::model::{DevicePolicy, SIMULATED_MAJOR, Vendor};
 
 fn declaring(machine: &Machine, gpus: &[&str]) -> config::Gpus {
     config::Gpus { devices: Some(gpus.iter().map(|gpu| gpu.parse().unwrap()).collect()), ..settings(machine) }
 }
 
-fn discover(settings: &config::Gpus) -> Inventory {
+fn discover(settings: &config::Gpus) -> Discovery {
     Hardware::new(settings).unwrap().discover()
 }
 
@@ -30,7 +30,7 @@ fn declared_gpus_keep_their_order_and_take_their_ids_from_all_of_their_nodes() {
 fn a_declared_gpu_closes_its_major_unless_another_driver_has_it() {
     let machine = Machine::empty();
     let classes = discover(&declaring(&machine, &["1:7", "3000:0"])).classes;
-    let policy = Policy { classes: &classes, granted: [].into() };
+    let policy = DevicePolicy { classes: &classes, granted: [].into() };
     let open = ["1:3", "1:7", "3000:0", "3000:1", "195:0"].map(|node| policy.allows(node.parse().unwrap()));
     assert_eq!(open, [true, false, false, false, false]);
 }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use super::Hardware;
 use crate::config;
-use crate::model::{DeviceNumber, Inventory, Readings};
+use crate::model::{DeviceNumber, Discovery, Readings};
 use machine::Machine;
 
 fn settings(machine: &Machine) -> config::Gpus {
@@ -27,10 +27,10 @@ fn hardware(machine: &Machine) -> Hardware {
 }
 
 /// One round, as the agent makes it.
-fn look(hardware: &Hardware) -> (Inventory, Readings) {
-    let inventory = hardware.discover();
-    let readings = hardware.read(&inventory.gpus);
-    (inventory, readings)
+fn look(hardware: &Hardware) -> (Discovery, Readings) {
+    let discovery = hardware.discover();
+    let readings = hardware.read(&discovery.gpus);
+    (discovery, readings)
 }
 
 #[track_caller]
@@ -46,25 +46,25 @@ fn listed<'a>(nodes: impl IntoIterator<Item = &'a DeviceNumber>) -> String {
     nodes.into_iter().map(ToString::to_string).collect::<Vec<_>>().join(" ")
 }
 
-fn nodes(inventory: &Inventory) -> Vec<String> {
-    inventory.gpus.iter().map(|gpu| listed(&gpu.devices)).collect()
+fn nodes(discovery: &Discovery) -> Vec<String> {
+    discovery.gpus.iter().map(|gpu| listed(&gpu.devices)).collect()
 }
 
-fn ids(inventory: &Inventory) -> Vec<&str> {
-    inventory.gpus.iter().map(|gpu| gpu.id.as_str()).collect()
+fn ids(discovery: &Discovery) -> Vec<&str> {
+    discovery.gpus.iter().map(|gpu| gpu.id.as_str()).collect()
 }
 
-fn score(inventory: &Inventory, a: usize, b: usize) -> u32 {
-    inventory.links.score(&inventory.gpus[a].id, &inventory.gpus[b].id)
+fn score(discovery: &Discovery, a: usize, b: usize) -> u32 {
+    discovery.links.score(&discovery.gpus[a].id, &discovery.gpus[b].id)
 }
 
-fn warns(inventory: &Inventory, code: &str, detail: &str) -> bool {
-    inventory.warnings.iter().any(|warning| warning.code == code && warning.detail.contains(detail))
+fn warns(discovery: &Discovery, code: &str, detail: &str) -> bool {
+    discovery.warnings.iter().any(|warning| warning.code == code && warning.detail.contains(detail))
 }
 
 /// For each GPU in order, its fault.
-fn faults((inventory, readings): (Inventory, Readings)) -> Vec<String> {
-    inventory
+fn faults((discovery, readings): (Discovery, Readings)) -> Vec<String> {
+    discovery
         .gpus
         .iter()
         .map(|gpu| readings[&gpu.id].fault.clone().map(|fault| fault.detail).unwrap_or_default())
@@ -72,7 +72,7 @@ fn faults((inventory, readings): (Inventory, Readings)) -> Vec<String> {
 }
 
 /// For each GPU in order, its processes and their memory.
-fn users((inventory, readings): (Inventory, Readings)) -> Vec<Vec<(u32, Option<u64>)>> {
+fn users((discovery, readings): (Discovery, Readings)) -> Vec<Vec<(u32, Option<u64>)>> {
     let of = |id| readings[id].processes.iter().map(|process| (process.pid, process.memory_mib)).collect();
-    inventory.gpus.iter().map(|gpu| of(&gpu.id)).collect()
+    discovery.gpus.iter().map(|gpu| of(&gpu.id)).collect()
 }

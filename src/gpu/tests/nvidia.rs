@@ -48,7 +48,7 @@ fn a_card_that_cannot_be_offered_is_named_and_stays_denied() {
     let found = hardware(&machine).discover();
     assert!(warns(&found, "gpu_skipped", "0000:98:00.0 is not offered: the driver excludes it"));
     assert!(warns(&found, "gpu_skipped", "0000:b1:00.0 is not offered: its information file gives no device minor"));
-    let policy = crate::model::Policy { classes: &found.classes, granted: [].into() };
+    let policy = crate::model::DevicePolicy { classes: &found.classes, granted: [].into() };
     for node in ["195:4", "226:2", "226:130", "235:1"] {
         assert!(!policy.allows(node.parse().unwrap()), "{node}");
     }

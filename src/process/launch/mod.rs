@@ -30,7 +30,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 pub(crate) use super::users::find_user;
-use crate::model::{Launch, Stream};
+use crate::model::{AllocationId, Launch, Record, Stream};
 pub(crate) use supervisor::supervise;
 
 /// A command's soft limit on open files. The usual 1,024 is too few for NCCL's sockets and a data loader's
@@ -86,7 +86,7 @@ impl Waiting {
         // Half an order starts nothing, so running out of patience here is a failure.
         tokio::time::timeout(PATIENCE, self.line.write_all(&text)).await.context("the supervisor takes no order")??;
         self.line.shutdown().await?;
-        let converse = async {
+        let exchange = async {
             let mut answer = Vec::new();
             self.line.read_to_end(&mut answer).await?;
             let outcome = serde_json::from_slice(&answer).context("the supervisor ended without an answer")?;
@@ -96,8 +96,23 @@ impl Waiting {
             }
             Ok(outcome)
         };
-        tokio::time::timeout(PATIENCE, converse).await.unwrap_or(Ok(Outcome::Running(None)))
+        tokio::time::timeout(PATIENCE, exchange).await.unwrap_or(Ok(Outcome::Running(None)))
     }
+}
+
+/// Has the folder of each allocation that has had this id.
+pub(crate) fn folders_of(state_dir: &Path, id: &AllocationId) -> PathBuf {
+    state_dir.join("launched").join(id.as_str())
+}
+
+pub(crate) fn new_folder(state_dir: &Path, record: &Record) -> PathBuf {
+    folders_of(state_dir, &record.id).join(record.created_at.as_microsecond().to_string())
+}
+
+/// That of an allocation's launched command: where it was made, or else where a move of `state_dir` has taken it.
+pub(crate) fn folder_of(state_dir: &Path, record: &Record) -> Option<PathBuf> {
+    let made = &record.launch()?.folder;
+    Some(if made.exists() { made.clone() } else { folders_of(state_dir, &record.id).join(made.file_name()?) })
 }
 
 /// Makes the folder. Users can pass through it to their working folders, and list nothing.

@@ -35,15 +35,17 @@ pub(crate) fn supervise() -> Result<()> {
     let exit_path = order.folder.join(EXIT);
     let mut tell = |outcome: Outcome| agent.write_all(&serde_json::to_vec(&outcome)?);
     // Room for the exit code is taken now, in case the disk fills up.
-    match private().create_new(true).open(&exit_path).and_then(|mut file| file.write_all(b"    ")) {
-        Ok(()) => {}
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(tell(Outcome::Running(None))?),
-        Err(error) => {
-            let _ = fs::remove_file(&exit_path);
-            return Ok(tell(Outcome::Failed(format!("cannot write {}: {error}", exit_path.display())))?);
-        }
-    }
-    let note_exit = |code: i32| private().open(&exit_path)?.write_all_at(format!("{code:<4}").as_bytes(), 0);
+    let exit_file =
+        match private().create_new(true).open(&exit_path).and_then(|mut file| file.write_all(b"    ").map(|()| file)) {
+            Ok(file) => file,
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(tell(Outcome::Running(None))?),
+            Err(error) => {
+                let _ = fs::remove_file(&exit_path);
+                return Ok(tell(Outcome::Failed(format!("cannot write {}: {error}", exit_path.display())))?);
+            }
+        };
+    // It stays open, and so follows a move of the state folder.
+    let note_exit = |code: i32| exit_file.write_all_at(format!("{code:<4}").as_bytes(), 0);
     let (command, outputs) = match start(&order) {
         Ok(started) => started,
         Err(error) => {

@@ -18,7 +18,7 @@ use tower::ServiceExt;
 use super::Labels;
 use crate::agent::{Agent, Change, Snapshot};
 use crate::api::Api;
-use crate::model::{AllocationId, Card, Code, GpuId, Phase, Reading, Record};
+use crate::model::{AllocationId, Code, GpuId, KnownGpu, Phase, Reading, Record};
 use crate::wire::word;
 
 pub(in crate::api) struct Counts {
@@ -39,19 +39,21 @@ struct Seen {
 
 impl Seen {
     fn at(snapshot: &Snapshot) -> Self {
-        let queued = snapshot.ledger.queue().cloned().collect();
+        let queued = snapshot.node.queue().cloned().collect();
         Self { revision: snapshot.revision, queued, faulty: faulty(snapshot) }
     }
 }
 
 fn faulty(snapshot: &Snapshot) -> HashSet<GpuId> {
-    snapshot.ledger.stock().cards.iter().filter(|card| card.is_unhealthy()).map(|card| card.gpu.id.clone()).collect()
+    snapshot.node.inventory().gpus.iter().filter(|card| card.is_unhealthy()).map(|card| card.gpu.id.clone()).collect()
 }
 
 /// By card, since an XID is seldom of one MIG slice.
 fn xids(snapshot: &Snapshot) -> Family<Labels, Counter> {
-    let cards: BTreeMap<&GpuId, &Reading> = (snapshot.ledger.stock().cards.iter())
-        .filter_map(|Card { gpu, .. }| Some((gpu.parent.as_ref().unwrap_or(&gpu.id), snapshot.readings.get(&gpu.id)?)))
+    let cards: BTreeMap<&GpuId, &Reading> = (snapshot.node.inventory().gpus.iter())
+        .filter_map(|KnownGpu { gpu, .. }| {
+            Some((gpu.parent.as_ref().unwrap_or(&gpu.id), snapshot.node.readings().get(&gpu.id)?))
+        })
         .collect();
     let family = Family::<Labels, Counter>::default();
     for (card, reading) in cards {
@@ -90,7 +92,7 @@ impl Counts {
         registry.register("releases", "Ended allocations, by reason", self.releases.clone());
         registry.register("gpu_faults", "Times that a GPU became unhealthy", self.faults.clone());
         registry.register("gpu_xids", "XID errors of NVIDIA cards, whether or not they withheld one", xids(snapshot));
-        registry.register("repairs", "Differences from the kernel, mended", ConstCounter::new(snapshot.repairs));
+        registry.register("repairs", "Differences from the kernel, mended", ConstCounter::new(snapshot.node.repairs()));
     }
 
     /// Counts the events since the last request. That takes no thread, and a scrape is a request too.
@@ -115,14 +117,14 @@ impl Counts {
     }
 
     fn count_change(&self, record: &Record, queued: &mut HashSet<AllocationId>) {
-        if record.phase == Phase::Queued {
+        if record.phase() == Phase::Queued {
             queued.insert(record.id.clone());
         } else if queued.remove(&record.id)
-            && let Some(granted) = record.granted_at
+            && let Some(granted) = record.granted_at()
         {
             self.waits.observe(granted.wall.duration_since(record.created_at).as_secs_f64().max(0.0));
         }
-        if let Some(reason) = record.release_reason.filter(|_| record.phase == Phase::Released) {
+        if let Some(reason) = record.release_reason().filter(|_| record.phase() == Phase::Released) {
             self.releases.get_or_create(&vec![("reason", word(reason))]).inc();
         }
     }

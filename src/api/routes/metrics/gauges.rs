@@ -68,11 +68,11 @@ fn register_gpus(registry: &mut Registry, gpus: &[Gpu], now: Timestamp) {
 }
 
 fn holdings(snapshot: &Snapshot) -> Vec<(Labels, f64)> {
-    fn owner(record: &Record) -> &str {
-        record.owner.as_ref().map_or("adopted", |owner| owner.as_str())
-    }
+    let owner = |record: &Record| record.owner.as_ref().map_or_else(|| "adopted".to_owned(), ToString::to_string);
+    let holders: Vec<(String, &[Grant])> =
+        view::live(snapshot).filter(|record| record.holds()).map(|record| (owner(record), record.gpus())).collect();
     let grants: Vec<(&str, &Grant)> =
-        view::live(snapshot).flat_map(|record| record.gpus.iter().map(|grant| (owner(record), grant))).collect();
+        holders.iter().flat_map(|(owner, grants)| grants.iter().map(|grant| (owner.as_str(), grant))).collect();
     let mut totals: BTreeMap<&str, f64> = BTreeMap::new();
     grants.iter().for_each(|(owner, grant)| *totals.entry(owner).or_default() += grant.fraction);
     let mut named: Vec<&str> = totals.keys().copied().collect();

@@ -1,0 +1,66 @@
+//! Starting a command under a supervisor, and the folders that it leaves.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::Job;
+use crate::agent::{Agent, blocking, failed, unavailable};
+use crate::ledger::{LaunchOutcome, wrong_state};
+use crate::model::{AllocationId, Code, GPU_MASKS, Launch, Record, Refusal};
+use crate::process::identify;
+use crate::process::launch::{self, Order, Outcome, Waiting};
+
+pub(super) fn make_folder(agent: &Agent, record: &Record) -> Result<PathBuf, Refusal> {
+    let folder = launch::new_folder(&agent.settings.state_dir(), record);
+    launch::make_folder(&folder).map(|()| folder).map_err(|error| unavailable(error.into()))
+}
+
+pub(super) async fn start(agent: &Agent, job: &Job, launch: &Launch, may_start: bool) -> LaunchOutcome {
+    let folder = launch::folder_of(&agent.settings.state_dir(), &job.record).unwrap_or_default();
+    if launch::has_started(&folder) {
+        return LaunchOutcome::StartedBefore;
+    }
+    let started = match may_start {
+        true => supervise(agent, job, launch.clone(), folder.clone()).await,
+        false => Err(wrong_state(&job.record, "launched in")),
+    };
+    started.map_or_else(
+        |refusal| LaunchOutcome::Failed { refusal, has_started: launch::has_started(&folder) },
+        |()| LaunchOutcome::Started,
+    )
+}
+
+async fn supervise(agent: &Agent, job: &Job, mut launch: Launch, folder: PathBuf) -> Result<(), Refusal> {
+    let join = |pid: u32| {
+        let (agent, cgroup) = (agent.clone(), job.cgroup.clone());
+        blocking(move || agent.fence.join(&cgroup, identify(pid)?.process).map_err(failed))
+    };
+    let supervisor = Waiting::spawn().map_err(failed)?;
+    join(supervisor.pid).await?;
+    launch.env.retain(|name, _| !GPU_MASKS.contains(&name.as_str()));
+    let max_log_bytes = u64::from(agent.settings.launch.max_log_mib) << 20;
+    let order = Order { launch, allocation_env: job.record.env(), folder, max_log_bytes };
+    match supervisor.order(&order).await.map_err(failed)? {
+        Outcome::Failed(cause) => return Err(Code::InvalidRequest.because(cause)),
+        // On mock mounts a child does not inherit its cgroup. It may have ended already.
+        Outcome::Running(Some(pid)) if job.cgroup.mock => drop(join(pid).await),
+        Outcome::Running(_) => {}
+    }
+    Ok(())
+}
+
+pub(super) fn folders_of(agent: &Agent, ids: &[AllocationId]) -> Vec<PathBuf> {
+    let listings = ids.iter().filter_map(|id| fs::read_dir(launch::folders_of(&agent.settings.state_dir(), id)).ok());
+    listings.flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+pub(super) fn remove_folders(folders: &[PathBuf]) -> Result<()> {
+    let remove = |folder: &PathBuf| {
+        fs::remove_dir_all(folder).with_context(|| format!("cannot remove {}", folder.display()))?;
+        let _ = folder.parent().map(fs::remove_dir);
+        Ok(())
+    };
+    folders.iter().map(remove).fold(Ok(()), Result::and)
+}

@@ -1,0 +1,177 @@
+//! The effects on cgroups and processes. Each gives its outcome at once, or has a thread send it later.
+
+mod escaped;
+mod grant;
+mod launch;
+mod release;
+mod repair;
+
+use std::collections::HashMap;
+use std::sync::{Arc, mpsc};
+
+use tokio::task::AbortHandle;
+
+use super::observe::gpus::Poll;
+use super::worker::Worker;
+use super::{Agent, cause};
+use crate::fence;
+use crate::ledger::{Event, HostEffect, NodeState, Outcome, Subject, Task};
+use crate::model::{AllocationId, Cgroup, Origin, Record};
+use crate::process;
+
+pub(super) struct Executor {
+    agent: Agent,
+    /// Moves one process at a time, so that none can join two allocations at once.
+    join: Worker,
+    kill: Worker,
+    find_escaped: Worker,
+    ask_driver: Worker,
+    cleanup: Worker,
+    escaped: Arc<escaped::Known>,
+    polls: mpsc::Sender<Poll>,
+    watched: HashMap<AllocationId, AbortHandle>,
+}
+
+/// What a task is about.
+#[derive(Clone)]
+struct Job {
+    node: NodeState,
+    record: Arc<Record>,
+    cgroup: Cgroup,
+}
+
+impl Job {
+    fn done(&self, outcome: Outcome) -> Event {
+        Event::Done(self.record.id.clone(), outcome)
+    }
+}
+
+impl Executor {
+    pub(super) fn new(agent: Agent, polls: mpsc::Sender<Poll>) -> Self {
+        Self {
+            join: Worker::new("join", &agent),
+            kill: Worker::new("kill", &agent),
+            find_escaped: Worker::new("find-escaped", &agent),
+            ask_driver: Worker::new("ask-driver", &agent),
+            cleanup: Worker::new("cleanup", &agent),
+            escaped: Arc::default(),
+            polls,
+            watched: HashMap::new(),
+            agent,
+        }
+    }
+
+    pub(super) fn run_task(&self, node: &NodeState, record: Arc<Record>, task: Task) -> Option<Event> {
+        // The only task on a record without a cgroup is to look at one in the queue.
+        let Some(cgroup) = record.cgroup().cloned() else {
+            return Some(Event::Done(record.id.clone(), Outcome::Observed(Ok(release::observe_queued(&record)))));
+        };
+        let (agent, job, known) = (&self.agent, Job { node: node.clone(), record, cgroup }, self.escaped.clone());
+        let outcome = match task {
+            Task::Check => Outcome::Checked(grant::check(agent, &job)),
+            Task::Make => Outcome::Made(grant::make(agent, &job)),
+            Task::JoinMembers if job.record.members.is_empty() => Outcome::MembersJoined(Ok(())),
+            Task::JoinMembers => {
+                return self
+                    .join
+                    .start(move |agent| job.done(Outcome::MembersJoined(grant::join_members(agent, &job))));
+            }
+            Task::Undo => Outcome::Undone(grant::undo(agent, &job).map_err(cause)),
+            Task::Join(process) => {
+                return self
+                    .join
+                    .start(move |agent| job.done(Outcome::Joined(process, grant::join(agent, &job, process))));
+            }
+            Task::ExamineCgroup { name, path } => Outcome::CgroupExamined(grant::examine(agent, &job, name, path)),
+            Task::Attach { cgroup, is_new } => Outcome::Attached(grant::attach(&job, &cgroup, is_new)),
+            Task::MakeLaunchFolder => Outcome::LaunchFolderMade(launch::make_folder(agent, &job.record)),
+            Task::Launch { launch, may_start } => {
+                let agent = agent.clone();
+                self.agent.runtime.spawn(async move {
+                    let outcome = launch::start(&agent, &job, &launch, may_start).await;
+                    agent.send(job.done(Outcome::Launched(outcome)));
+                });
+                return None;
+            }
+            Task::ListUids => Outcome::UidsListed(release::uids(&job.cgroup)),
+            Task::Observe => Outcome::Observed(release::observe(agent, &job).map_err(cause)),
+            Task::FindEscaped => {
+                return self
+                    .find_escaped
+                    .start(move |agent| job.done(Outcome::EscapedFound(known.find(agent, &job).map_err(cause))));
+            }
+            Task::Terminate | Task::Kill => {
+                let is_kill = matches!(task, Task::Kill);
+                return self.kill.start(move |agent| {
+                    job.done(Outcome::Signalled(release::signal(agent, &job, is_kill).map_err(cause)))
+                });
+            }
+            Task::Remove => Outcome::Removed(fence::remove(&job.cgroup).map_err(cause)),
+            Task::AskDriver(gpus) if gpus.is_empty() || !agent.hardware.can_ask() => {
+                release::ask_driver(agent, &job, &[])
+            }
+            Task::AskDriver(gpus) => {
+                return self.ask_driver.start(move |agent| job.done(release::ask_driver(agent, &job, &gpus)));
+            }
+        };
+        Some(job.done(outcome))
+    }
+
+    pub(super) fn run(&mut self, node: &NodeState, effect: HostEffect) -> Option<Event> {
+        let (agent, classes) = (&self.agent, &node.discovery().classes);
+        Some(match effect {
+            HostEffect::ListCgroups(purpose) => {
+                Event::CgroupsListed(purpose, repair::unknown_cgroups(agent, node).map_err(cause))
+            }
+            HostEffect::PrepareHierarchy => reported("hierarchy", "repair_failed", agent.fence.prepare(classes)),
+            HostEffect::RemoveCgroup(cgroup) => {
+                reported("empty cgroups", "repair_failed", fence::remove(&cgroup).map(drop))
+            }
+            HostEffect::Repair(record) => {
+                Event::Repaired(record.id.clone(), repair::allocation(agent, classes, &record)?)
+            }
+            HostEffect::RepairGuard(guard) => {
+                let outcome = repair::guard(agent, classes, &guard).map_err(cause);
+                Event::GuardChecked(guard, outcome)
+            }
+            HostEffect::LimitCpus => {
+                let made = node.records().filter(|record| record.is_fenced() && record.origin == Origin::Request);
+                let limited =
+                    agent.fence.limit_cpu(made.filter_map(|record| Some((record.cgroup()?, &record.request))));
+                reported("cpu", "limits_unavailable", limited)
+            }
+            HostEffect::WatchProcess(id, pid) => return self.watch(id, pid),
+            HostEffect::PollGpus { uncordon, hold_driver } => {
+                return self.polls.send((uncordon, hold_driver)).ok().and(None);
+            }
+            HostEffect::LookUpUsers(names) => {
+                let with_uid = |name: Arc<str>| process::users::uid_of(&name).map(|uid| (name, uid));
+                return self
+                    .cleanup
+                    .start(move |_| Event::UsersLookedUp(names.into_iter().filter_map(with_uid).collect()));
+            }
+            HostEffect::RemoveLaunchFolders(ids) => {
+                // Listed now: by the time they are removed, an id may be in use again.
+                let folders = Some(launch::folders_of(agent, &ids)).filter(|folders| !folders.is_empty())?;
+                return self
+                    .cleanup
+                    .start(move |_| reported("launch folders", "prune_failed", launch::remove_folders(&folders)));
+            }
+        })
+    }
+
+    fn watch(&mut self, id: AllocationId, pid: Option<u32>) -> Option<Event> {
+        self.watched.remove(&id).inspect(AbortHandle::abort);
+        let (agent, pid, about) = (self.agent.clone(), pid?, id.clone());
+        let waiting = self.agent.runtime.spawn(async move {
+            process::ended(pid).await;
+            agent.send(Event::ProcessEnded(about, pid));
+        });
+        self.watched.insert(id, waiting.abort_handle());
+        None
+    }
+}
+
+fn reported(subject: &'static str, code: &'static str, outcome: anyhow::Result<()>) -> Event {
+    Event::Reported { subject: Subject::Node(subject), code, outcome: outcome.map_err(cause) }
+}

@@ -1,0 +1,59 @@
+//! Looking into an allocation's cgroups, and ending what is there.
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+
+use super::{Job, escaped};
+use crate::agent::observe::gpus;
+use crate::agent::{Agent, failed};
+use crate::fence::{self, Occupants};
+use crate::ledger::{Observation, Occupancy, Outcome};
+use crate::model::{Cgroup, Gpu, Record, Refusal};
+use crate::process::{self, launch};
+
+pub(super) fn observe_queued(record: &Record) -> Observation {
+    let waiter = record.waiters().find(|waiter| process::is_alive(*waiter)).map(|waiter| waiter.pid);
+    Observation { waiter, ..Observation::default() }
+}
+
+pub(super) fn observe(agent: &Agent, Job { record, cgroup, .. }: &Job) -> Result<Observation> {
+    // Both before the cgroup is read: a tie that joins and ends, or a command that starts, shows there by then.
+    let waiter = record.tie.filter(|tie| process::is_alive(*tie)).map(|tie| tie.pid);
+    let has_launched =
+        launch::folder_of(&agent.settings.state_dir(), record).is_some_and(|it| launch::has_started(&it));
+    let occupancy = match fence::occupants(cgroup)? {
+        Occupants { any: true, pids, .. } => Occupancy::Occupied(pids.first().copied()),
+        Occupants { unsure: true, .. } => Occupancy::Unsure,
+        _ => Occupancy::Empty,
+    };
+    let may_have_escapes = occupancy == Occupancy::Empty && escaped::are_possible(record, cgroup);
+    Ok(Observation { occupancy, waiter, is_gone: !fence::is_there(&cgroup.path), has_launched, may_have_escapes })
+}
+
+/// Those of the processes inside. One that cannot be read counts as root's.
+pub(super) fn uids(cgroup: &Cgroup) -> Result<Vec<u32>, Refusal> {
+    let pids = fence::occupants(cgroup).map_err(failed)?.pids;
+    process::check_all_touchable(&pids)?;
+    let of = |pid: u32| match process::status(pid) {
+        Some(status) => vec![status.ruid, status.euid, status.suid],
+        None => Vec::from_iter(process::is_running(pid).then_some(0)),
+    };
+    Ok(pids.into_iter().flat_map(of).collect())
+}
+
+/// SIGKILL or SIGTERM, to those inside and then to those that have escaped.
+pub(super) fn signal(agent: &Agent, job: &Job, is_kill: bool) -> Result<()> {
+    let sent = if is_kill { fence::kill(&job.cgroup) } else { fence::terminate(&job.cgroup) };
+    if escaped::are_possible(&job.record, &job.cgroup) {
+        let found =
+            escaped::search(agent, job)?.into_iter().filter(|one| one.may_end && process::is_alive(one.process));
+        found.for_each(|one| process::send(one.process.pid, if is_kill { Signal::SIGKILL } else { Signal::SIGTERM }));
+    }
+    sent
+}
+
+pub(super) fn ask_driver(agent: &Agent, job: &Job, gpus: &[Gpu]) -> Outcome {
+    let exit_code = launch::folder_of(&agent.settings.state_dir(), &job.record).and_then(|it| launch::exit_code(&it));
+    let report = if gpus.is_empty() { Default::default() } else { gpus::report(agent, gpus, agent.hardware.ask(gpus)) };
+    Outcome::DriverAsked { exit_code, report }
+}

@@ -1,0 +1,90 @@
+//! What callers can learn without the ledger: from the snapshot, the archive and the kernel.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Agent, Caller, blocking, failed, unavailable};
+use crate::fence;
+use crate::ledger::{no_such_allocation, wrong_state};
+use crate::model::{AllocationId, Code, DeviceNumber, Phase, Record, Refusal};
+use crate::process::launch;
+
+impl Agent {
+    /// A record as callers may see it, live or released.
+    pub(crate) async fn record(&self, id: &AllocationId) -> Result<Arc<Record>, Refusal> {
+        let record = match self.snapshot().node.record(id) {
+            Some(record) => Some(record.clone()).filter(|record| record.is_public()),
+            // The ledger forgets a record only after the store has it.
+            None => {
+                let (agent, id) = (self.clone(), id.clone());
+                blocking(move || agent.archive.record(&id)).await.map_err(unavailable)?.map(Arc::new)
+            }
+        };
+        record.ok_or_else(|| no_such_allocation(id))
+    }
+
+    /// What `select` makes of the newest released records that it accepts.
+    pub(crate) async fn released<T: Send + 'static>(
+        &self,
+        select: impl FnMut(Record) -> Option<T> + Send + 'static,
+        most: usize,
+    ) -> Result<Vec<T>, Refusal> {
+        let agent = self.clone();
+        blocking(move || agent.archive.newest(select, most)).await.map_err(unavailable)
+    }
+
+    /// The record once it has got as far as `phase`, or as it stands after `patience`.
+    pub(crate) async fn wait(
+        &self,
+        id: &AllocationId,
+        phase: Phase,
+        patience: Duration,
+    ) -> Result<Arc<Record>, Refusal> {
+        let mut snapshots = self.subscribe();
+        let reached =
+            snapshots.wait_for(|snapshot| snapshot.node.record(id).is_none_or(|record| record.phase() >= phase));
+        drop(tokio::time::timeout(patience, reached).await);
+        self.record(id).await
+    }
+
+    /// For each GPU node and shared device: whether it should open, and whether that is so.
+    pub(crate) async fn verify(
+        &self,
+        caller: &Caller,
+        id: &AllocationId,
+    ) -> Result<Vec<(DeviceNumber, bool, bool)>, Refusal> {
+        let (record, snapshot) = (self.record(id).await?, self.snapshot());
+        caller.may_manage(&record)?;
+        let cgroup =
+            record.cgroup().filter(|_| record.is_fenced()).ok_or_else(|| wrong_state(&record, "verified"))?.clone();
+        blocking(move || {
+            let discovery = snapshot.node.discovery();
+            let policy = record.policy(&discovery.classes);
+            let devices = Vec::from_iter(&(&discovery.classes.gpu_nodes | &discovery.shared_devices) | &policy.granted);
+            let as_expected = fence::verify(&cgroup, &policy, &devices).map_err(|error| {
+                match error.downcast_ref::<fence::NoDeviceNode>() {
+                    Some(cause) => Code::Unsatisfiable.because(cause.to_string()),
+                    None => failed(error),
+                }
+            })?;
+            Ok(devices.iter().zip(as_expected).map(|(device, fine)| (*device, policy.allows(*device), fine)).collect())
+        })
+        .await
+    }
+
+    /// A launched command's folder, for a caller who may read its logs.
+    pub(crate) async fn launch_folder(&self, caller: &Caller, id: &AllocationId) -> Result<PathBuf, Refusal> {
+        caller.may_allocate()?;
+        let record = self.record(id).await?;
+        caller.may_manage(&record)?;
+        let folder = launch::folder_of(&self.settings.state_dir(), &record);
+        let folder = folder.ok_or_else(|| Code::NotFound.because(format!("nothing was launched in {id}")))?;
+        match folder.is_dir() {
+            true => Ok(folder),
+            false => {
+                Err(Code::NotFound.because(format!("the logs of {id} are gone: there is no {}", folder.display())))
+            }
+        }
+    }
+}

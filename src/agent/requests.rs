@@ -1,0 +1,168 @@
+//! From a caller's request to an event, with what the host says of the processes and users that it names.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+use tokio::sync::oneshot;
+
+use super::{Agent, Caller, blocking, failed, gpu_name, start};
+use crate::config::{CgroupName, Users};
+use crate::ledger::{Answer, Application, Call, Candidate, Command, CordonRequest, Event, NamedProcesses, Ticket};
+use crate::model::{AllocationId, Code, Cordon, KnownGpu, Launch, Phase, Record, Refusal, Request, Role};
+use crate::process::{self, launch};
+
+const MAX_CGROUP_NAME_BYTES: usize = 512;
+
+type Reply = Result<Answer, Refusal>;
+
+/// The callers who wait for the ledger.
+#[derive(Default)]
+pub(super) struct Replies {
+    last_ticket: AtomicU64,
+    waiting: Mutex<HashMap<Ticket, oneshot::Sender<Reply>>>,
+}
+
+impl Replies {
+    pub(super) fn deliver(&self, ticket: Ticket, reply: Reply) {
+        let caller = self.waiting.lock().expect("no panic is survived").remove(&ticket);
+        // The caller may have hung up; what it asked for stands.
+        drop(caller.map(|caller| caller.send(reply)));
+    }
+}
+
+/// The outcome of a request that is safe to repeat.
+pub(crate) struct Made {
+    pub record: Arc<Record>,
+    pub is_new: bool,
+}
+
+impl Agent {
+    pub(crate) async fn allocate(&self, caller: Caller, id: AllocationId, request: Request) -> Result<Made, Refusal> {
+        caller.may_allocate()?;
+        request.check()?;
+        // A pid of 0 is that of a caller in a pid namespace that the agent cannot see into.
+        let from = caller.pid.filter(|pid| caller.role == Role::User && *pid != 0);
+        let (agent, pids, tie) = (self.clone(), request.pids.clone(), request.tied_to_pid);
+        let names_none = from.is_none() && pids.is_empty() && tie.is_none();
+        let find = move || {
+            Ok(NamedProcesses {
+                caller_cgroups: from
+                    .map(|pid| agent.fence.cgroups_of(pid).map_err(failed))
+                    .transpose()?
+                    .unwrap_or_default(),
+                members: pids.into_iter().map(|pid| agent.candidate(pid)).collect::<Result<_, _>>()?,
+                tie: tie.map(|pid| agent.candidate(pid)).transpose()?,
+            })
+        };
+        let processes = if names_none { find() } else { blocking(find).await };
+        let gpu_names = request.gpu_ids.as_ref().map(|names| names.iter().map(|name| gpu_name(name)).collect());
+        self.call(caller, id, Command::Allocate(Arc::new(Application { request, gpu_names, processes }))).await
+    }
+
+    /// With a `grace`, ends its processes. Waits for the release timeout at most.
+    pub(crate) async fn release(
+        &self,
+        caller: Caller,
+        id: AllocationId,
+        grace: Option<Duration>,
+    ) -> Result<Arc<Record>, Refusal> {
+        let record = self.call(caller, id, Command::Release { grace }).await?.record;
+        match record.phase() {
+            Phase::Released => Ok(record),
+            _ => self.wait(&record.id, Phase::Released, self.settings.cgroups.release_timeout()).await,
+        }
+    }
+
+    pub(crate) async fn renew(&self, caller: Caller, id: AllocationId) -> Result<Arc<Record>, Refusal> {
+        Ok(self.call(caller, id, Command::Renew).await?.record)
+    }
+
+    pub(crate) async fn join(&self, caller: Caller, id: AllocationId, pid: u32) -> Result<Arc<Record>, Refusal> {
+        let agent = self.clone();
+        let candidate = blocking(move || agent.candidate(pid)).await;
+        Ok(self.call(caller, id, Command::Join(candidate)).await?.record)
+    }
+
+    pub(crate) async fn attach(&self, caller: Caller, id: AllocationId, path: String) -> Result<Arc<Record>, Refusal> {
+        caller.may_administer("attach a cgroup")?;
+        if !path.is_empty() && path.trim_matches('/').is_empty() {
+            let detail = "the root cgroup holds the init process and the agent, and cannot be attached";
+            return Err(Code::Forbidden.because(detail));
+        }
+        if path.len() > MAX_CGROUP_NAME_BYTES {
+            return Err(Code::InvalidRequest.because(format!("path has more than {MAX_CGROUP_NAME_BYTES} bytes")));
+        }
+        let name: CgroupName = path.parse().map_err(|error| Code::InvalidRequest.because(format!("path: {error}")))?;
+        let command = Command::Attach { name: name.to_string(), path: self.fence.folder_of(&name) };
+        Ok(self.call(caller, id, command).await?.record)
+    }
+
+    pub(crate) async fn launch(&self, caller: Caller, id: AllocationId, launch: Launch) -> Result<Made, Refusal> {
+        self.snapshot().node.may_launch(&caller)?;
+        launch.check()?;
+        let name = launch.user.clone();
+        let uid = blocking(move || launch::find_user(&name)).await?.uid.as_raw();
+        let digest = hex::encode(Sha256::digest(serde_json::to_vec(&launch).expect("text serialises")));
+        self.call(caller, id, Command::Launch { launch: Arc::new(launch), digest, uid }).await
+    }
+
+    /// Cordons a GPU, or with `None` clears it. Returns it with its index, even if that has made it go.
+    pub(crate) async fn cordon(
+        &self,
+        caller: &Caller,
+        gpu: &str,
+        cordon: Option<Cordon>,
+    ) -> Result<(usize, KnownGpu), Refusal> {
+        let (caller, gpu) = (caller.clone(), Some(gpu_name(gpu)));
+        match self.ask(|ticket| Event::Cordon(CordonRequest { ticket, caller, gpu, cordon })).await? {
+            Answer::Gpu(index, known) => Ok((index, *known)),
+            _ => Err(wrong_answer()),
+        }
+    }
+
+    pub(crate) async fn cordon_node(&self, caller: &Caller, cordon: Option<Cordon>) -> Result<(), Refusal> {
+        let caller = caller.clone();
+        self.ask(|ticket| Event::Cordon(CordonRequest { ticket, caller, gpu: None, cordon })).await.map(drop)
+    }
+
+    pub(crate) fn set_users(&self, users: &Users) {
+        self.send(Event::LimitsChanged(start::limits(users)));
+    }
+
+    /// Gives each job SIGTERM, its grace and SIGKILL, and grants nothing more. The queue is kept.
+    pub(crate) fn shut_down(&self) {
+        self.send(Event::ShuttingDown);
+    }
+
+    /// Returns once the ledger has applied every event that was sent before.
+    pub(crate) async fn ping(&self) {
+        let _ = self.ask(Event::Ping).await;
+    }
+
+    fn candidate(&self, pid: u32) -> Result<Candidate, Refusal> {
+        let process::Identity { process, uids } = process::identify(pid)?;
+        Ok(Candidate { process, uids, cgroups: self.fence.cgroups_of(process.pid).map_err(failed)? })
+    }
+
+    async fn call(&self, caller: Caller, id: AllocationId, command: Command) -> Result<Made, Refusal> {
+        match self.ask(|ticket| Event::Call(Call { ticket, caller, id, command })).await? {
+            Answer::Allocation { record, is_new } => Ok(Made { record, is_new }),
+            _ => Err(wrong_answer()),
+        }
+    }
+
+    async fn ask(&self, event: impl FnOnce(Ticket) -> Event) -> Reply {
+        let (ticket, (sender, reply)) =
+            (Ticket(self.replies.last_ticket.fetch_add(1, Ordering::Relaxed)), oneshot::channel());
+        self.replies.waiting.lock().expect("no panic is survived").insert(ticket, sender);
+        self.send(event(ticket));
+        reply.await.unwrap_or_else(|_| Err(Code::Internal.because("the agent dropped the request")))
+    }
+}
+
+fn wrong_answer() -> Refusal {
+    Code::Internal.because("the agent answered another kind of request")
+}

@@ -1,0 +1,90 @@
+//! What is written to the store and to labels, as types of its own. No I/O.
+//!
+//! The model and the API can change without touching these. Here, a new field needs a default, and any other
+//! change needs a new format, a module that reads the old one, and a folder in `fixtures/formats/`.
+
+mod inventory;
+mod parts;
+mod record;
+mod record_v1;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use anyhow::{Result, ensure};
+
+use crate::model::{Inventory, ProcessId, Record};
+
+/// The format that this release writes.
+pub(crate) const FORMAT: u8 = 2;
+
+pub(crate) fn record_to_json(record: &Record) -> Result<String> {
+    Ok(serde_json::to_string(&record::Record::from(record))?)
+}
+
+/// `format` is the one that it was written in.
+pub(crate) fn record_from_json(format: u8, json: &[u8]) -> Result<Record> {
+    checked(match format {
+        1 => serde_json::from_slice::<record_v1::Record>(json)?.upgrade()?,
+        _ => serde_json::from_slice(json)?,
+    })
+}
+
+/// For a label. JSON would not do: its escapes can take the largest request past the 64 KiB of an
+/// extended attribute. The members' former cgroups might not fit either, and stay out.
+pub(crate) fn record_to_cbor(record: &Record) -> Result<Vec<u8>> {
+    let (mut stored, mut bytes) = (record::Record::from(record), Vec::new());
+    stored.members.clear();
+    ciborium::into_writer(&stored, &mut bytes)?;
+    Ok(bytes)
+}
+
+pub(crate) fn record_from_cbor(format: u8, cbor: &[u8]) -> Result<Record> {
+    checked(match format {
+        1 => from_cbor::<record_v1::Record>(cbor)?.upgrade()?,
+        _ => from_cbor(cbor)?,
+    })
+}
+
+pub(crate) fn from_cbor<T: serde::de::DeserializeOwned>(cbor: &[u8]) -> Result<T> {
+    // The default buffer refuses a text of more than 4 KiB.
+    Ok(ciborium::de::from_reader_with_buffer(cbor, &mut vec![0; cbor.len()])?)
+}
+
+/// Every format has had the same one.
+pub(crate) fn inventory_to_json(inventory: &Inventory) -> Result<String> {
+    Ok(serde_json::to_string(&inventory::Inventory::from(inventory))?)
+}
+
+pub(crate) fn inventory_from_json(json: &[u8]) -> Result<Inventory> {
+    Ok(serde_json::from_slice::<inventory::Inventory>(json)?.into())
+}
+
+/// For a mock cgroup.
+pub(crate) fn processes_to_json(processes: &[ProcessId]) -> Result<Vec<u8>> {
+    Ok(serde_json::to_vec(&all::<_, parts::Process>(processes.iter().copied()))?)
+}
+
+pub(crate) fn processes_from_json(json: &str) -> Result<Vec<ProcessId>> {
+    Ok(all(serde_json::from_str::<Vec<parts::Process>>(json)?))
+}
+
+/// Neither SQLite nor a label has a checksum, so damage can leave a record that still decodes. No agent writes
+/// other amounts than these. They would overflow the ledger's sums, or not come back from the store.
+fn checked(stored: record::Record) -> Result<Record> {
+    /// All that 64 bits can address.
+    const MAX_MIB: u64 = 1 << 44;
+    let record = Record::from(stored);
+    let request = &record.request;
+    // A share of no GPU may have any size.
+    let share_mib = request.share_mib.filter(|_| !record.gpus().is_empty());
+    let is_sound = record.edition.max(record.serial) < 1 << 63
+        && request.memory_mib.max(share_mib).is_none_or(|mib| mib <= MAX_MIB)
+        && request.cpus.is_none_or(|cpus| (0.0..=u32::MAX.into()).contains(&cpus))
+        && record.gpus().iter().all(|grant| (0.0..=1.0).contains(&grant.fraction));
+    ensure!(is_sound, "the record of {} has impossible amounts", record.id);
+    Ok(record)
+}
+
+fn all<A, B: From<A>>(items: impl IntoIterator<Item = A>) -> Vec<B> {
+    items.into_iter().map(B::from).collect()
+}

@@ -1,0 +1,68 @@
+//! Leases, time limits, and the two clocks that they are kept by.
+
+use std::time::Duration;
+
+use super::Ledger;
+use crate::model::{AllocationId, Code, Now, Phase, Record, Refusal};
+
+/// While there is a lease, the ledger asks for a tick this often, so that it notices having been stopped.
+const PULSE: Duration = Duration::from_millis(250);
+const STALL: Duration = Duration::from_millis(750);
+
+impl Ledger {
+    pub(super) fn next_deadline(&self) -> Option<Duration> {
+        let pulse = (self.node.records.leases > 0).then(|| self.now.uptime + PULSE);
+        let first = self.node.records.deadlines.get_min().map(|(at, _)| *at).filter(|_| self.recovery.is_done);
+        first.into_iter().chain(pulse).min()
+    }
+
+    pub(super) fn advance_clock(&mut self, now: Now) {
+        let last = std::mem::replace(&mut self.now, now);
+        let gap = now.uptime.saturating_sub(last.uptime);
+        // Nobody could renew while the agent did not answer, so each lease gains that time, and no more.
+        if gap > STALL && self.node.records.leases > 0 {
+            self.update_all(|record| record.lease_ends = record.lease_ends.map(|ends| ends.plus(gap)));
+        }
+        // Grants are dated anew once the wall clock has been set, so that their usage is the time that passed.
+        if let Some(jump) = now.jump_since(last) {
+            self.update_all(|record| {
+                if let Some(at) = record.granted_at_mut().filter(|at| now.jump_since(**at).is_some()) {
+                    at.wall = at.wall.checked_add(jump).unwrap_or(now.wall);
+                }
+            });
+        }
+    }
+
+    /// Changes every record that is not released.
+    pub(super) fn update_all(&mut self, change: impl Fn(&mut Record)) {
+        let live = self.node.records().filter(|record| record.phase() != Phase::Released);
+        let ids: Vec<AllocationId> = live.map(|record| record.id.clone()).collect();
+        ids.iter().for_each(|id| self.node.records.update(id, &change));
+    }
+
+    pub(super) fn renew(&mut self, record: &Record) -> Result<(), Refusal> {
+        let (id, now) = (&record.id, self.now);
+        if record.phase() > Phase::Active {
+            return Err(Code::WrongState.because(format!("the allocation {id} has ended, and cannot be renewed")));
+        }
+        self.node.records.update(id, |record| restart_lease(record, now));
+        self.answer(id, false);
+        Ok(())
+    }
+
+    /// Ends the allocations whose lease or time is up.
+    pub(super) fn expire(&mut self) {
+        let is_due = |(at, _): &&(Duration, AllocationId)| *at <= self.now.uptime && self.recovery.is_done;
+        let due: Vec<AllocationId> =
+            self.node.records.deadlines.iter().take_while(is_due).map(|(_, id)| id.clone()).collect();
+        for id in due {
+            if let Some((_, reason)) = self.node.record(&id).and_then(|record| record.expiry()) {
+                self.begin_release(&id, reason, Some(self.node.settings.grace));
+            }
+        }
+    }
+}
+
+pub(super) fn restart_lease(record: &mut Record, now: Now) {
+    record.lease_ends = record.request.lease_seconds.map(|seconds| now.plus(Duration::from_secs(seconds)));
+}

@@ -1,0 +1,161 @@
+//! All that the ledger can ask for. Effects are carried out in order.
+//!
+//! The outcome of a quick one is applied before any event from outside, and before readers see anything.
+//! Those marked *slow* run beside the ledger, and their outcomes come whenever they are done.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::{Failure, Ticket};
+use crate::model::{
+    AllocationId, Attached, Cgroup, Fault, Gpu, GpuId, Inventory, KnownGpu, Launch, ProcessId, Record, Refusal, Warning,
+};
+
+#[derive(Debug)]
+pub(crate) enum Effect {
+    /// Each allocation has one at a time, whose outcome is an `Event::Done`.
+    Task(Arc<Record>, Task),
+    Host(HostEffect),
+    Store(StoreEffect),
+    Publish(Notice),
+}
+
+#[derive(Debug)]
+pub(crate) enum Task {
+    /// See that its cgroup's name is free, and where its members are.
+    Check,
+    /// Make its cgroup, with fence, limits and label, and read the fence back.
+    Make,
+    /// *Slow* if there are any.
+    JoinMembers,
+    /// Put its members back, and remove its cgroup.
+    Undo,
+
+    /// *Slow.*
+    Join(ProcessId),
+    /// See whether a cgroup is there, and has no process that is out of bounds.
+    ExamineCgroup {
+        name: String,
+        path: PathBuf,
+    },
+    /// Fence it. If that fails on one that `is_new`, lift what was done.
+    Attach {
+        cgroup: Attached,
+        is_new: bool,
+    },
+    MakeLaunchFolder,
+    /// *Slow.* Start the command unless that has been done. Without `may_start`, only say which.
+    Launch {
+        launch: Arc<Launch>,
+        may_start: bool,
+    },
+
+    /// Fails if a process inside is out of bounds.
+    ListUids,
+    Observe,
+    /// *Slow.*
+    FindEscaped,
+    /// *Slow.* SIGTERM to all of its processes, escaped ones too.
+    Terminate,
+    /// *Slow.* The same with SIGKILL.
+    Kill,
+    /// Lift the fences of its attached cgroups, and remove its own.
+    Remove,
+    /// *Slow* if a driver can be asked. Read its exit code, and who is still on these GPUs.
+    AskDriver(Vec<Gpu>),
+}
+
+#[derive(Debug)]
+pub(crate) enum HostEffect {
+    /// Make the hierarchy if it has gone, and list the cgroups in it that no record names.
+    ListCgroups(Listing),
+    /// Make the hierarchy if it has gone, and let it pass every device.
+    PrepareHierarchy,
+    RemoveCgroup(Cgroup),
+    /// Compare an allocation's cgroups with its record, and restore their device rules.
+    Repair(Arc<Record>),
+    RepairGuard(PathBuf),
+    /// Bring the CPU limits into line with the settings.
+    LimitCpus,
+    /// Send `Event::ProcessEnded` for this pid, or with `None` for none, in place of any earlier one.
+    WatchProcess(AllocationId, Option<u32>),
+    /// *Slow.* Make a round now, for this uncordon.
+    PollGpus {
+        uncordon: Ticket,
+        hold_driver: bool,
+    },
+    /// *Slow.*
+    LookUpUsers(Vec<Arc<str>>),
+    /// *Slow.* Those of records that the store has dropped.
+    RemoveLaunchFolders(Vec<AllocationId>),
+}
+
+/// Why the hierarchy is listed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Listing {
+    AtStart,
+    Routine,
+    /// An allocation's cgroup has gone, and may only have been renamed.
+    AfterLoss,
+}
+
+#[derive(Debug)]
+pub(crate) enum StoreEffect {
+    /// Unless it is open, and its file is still in place.
+    Open,
+    LookUp(AllocationId),
+    /// Put a record on its cgroup.
+    Label(Arc<Record>),
+    /// All of it or none.
+    Save(Batch),
+    /// Note that the host is up, which bounds the usage of jobs that a reboot ends.
+    NoteUptime,
+    /// Drop the released records that are past their retention.
+    Prune,
+}
+
+#[derive(Debug)]
+pub(crate) struct Batch {
+    /// An id without a record is deleted.
+    pub records: Vec<(AllocationId, Option<Arc<Record>>)>,
+    pub inventory: Option<Arc<Inventory>>,
+}
+
+/// Nobody hears of any of these before a snapshot shows what it says.
+#[derive(Debug)]
+pub(crate) enum Notice {
+    Reply(Ticket, Result<Answer, Refusal>),
+    /// Without a record, it was undone.
+    Changed(AllocationId, Option<Arc<Record>>),
+    Repaired(Repair),
+    Warning(Warning),
+    Unhealthy(GpuId, Fault),
+    /// For the log only.
+    Info(Option<AllocationId>, String),
+    /// Try again whatever could not be published.
+    Retry,
+    /// Recovery has ended.
+    Ready,
+    /// The agent must not start.
+    Abort(Failure),
+}
+
+#[derive(Debug)]
+pub(crate) enum Answer {
+    Done,
+    /// `is_new` is false for a repeat.
+    Allocation {
+        record: Arc<Record>,
+        is_new: bool,
+    },
+    /// With its index. One that the call has made go is as it last was.
+    Gpu(usize, Box<KnownGpu>),
+}
+
+/// A difference between the records and the kernel that has been put right.
+#[derive(Clone, Debug)]
+pub(crate) struct Repair {
+    pub kind: &'static str,
+    pub allocation: Option<AllocationId>,
+    pub cgroup: PathBuf,
+}

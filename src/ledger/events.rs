@@ -1,0 +1,306 @@
+//! All that can happen to the ledger. Where something could not be read, the event says so.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Batch, Caller, Listing, Subject, UserLimits};
+use crate::model::{
+    AllocationId, Attached, Cgroup, Cordon, DeviceNumber, Discovery, Inventory, Launch, Member, ProcessId, Readings,
+    Record, Refusal, Request,
+};
+
+/// A failure, in words that name its cause.
+pub(crate) type Failure = String;
+
+/// Tells which caller a reply is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Ticket(pub u64);
+
+#[derive(Debug)]
+pub(crate) enum Event {
+    // From callers.
+    Call(Call),
+    Cordon(CordonRequest),
+    /// Answered at once, which shows that every earlier event has been applied.
+    Ping(Ticket),
+    LimitsChanged(UserLimits),
+    /// The host is going down.
+    ShuttingDown,
+
+    // From observers and the timer.
+    /// The first event, with the first look at the GPUs.
+    Started(Box<GpuRound>),
+    GpusPolled(Box<GpuRound>),
+    /// Once each interval.
+    Inspected(Suspects),
+    ProcessEnded(AllocationId, u32),
+    Tick,
+
+    // The outcomes of effects.
+    Done(AllocationId, Outcome),
+    /// The store's released record of this id, if it has one.
+    LookedUp(AllocationId, Result<Option<Arc<Record>>, Failure>),
+    Labelled(AllocationId, Result<(), Failure>),
+    Saved(Batch, Result<(), Failure>),
+    /// With its contents, unless it was open already.
+    StoreOpened(Result<Option<Box<StoreContents>>, Unreadable>),
+    Pruned(Result<Vec<AllocationId>, Failure>),
+    CgroupsListed(Listing, Result<Vec<UnknownCgroup>, Failure>),
+    Repaired(AllocationId, Findings),
+    GuardChecked(PathBuf, Result<GuardState, Failure>),
+    /// The uids of those names that have one.
+    UsersLookedUp(Vec<(Arc<str>, u32)>),
+    /// How something went that needs no more than a warning while it fails.
+    Reported {
+        subject: Subject,
+        code: &'static str,
+        outcome: Result<(), Failure>,
+    },
+}
+
+/// A caller's request about one allocation.
+#[derive(Clone, Debug)]
+pub(crate) struct Call {
+    pub ticket: Ticket,
+    pub caller: Caller,
+    pub id: AllocationId,
+    pub command: Command,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Command {
+    Allocate(Arc<Application>),
+    /// With a `grace`, its processes are ended.
+    Release {
+        grace: Option<Duration>,
+    },
+    Renew,
+    Join(Result<Candidate, Refusal>),
+    /// `name` is the caller's for `path`.
+    Attach {
+        name: String,
+        path: PathBuf,
+    },
+    /// `digest` tells one launch from another, and `uid` is that of its user.
+    Launch {
+        launch: Arc<Launch>,
+        digest: String,
+        uid: u32,
+    },
+}
+
+/// A request, and what the host says of the things that it names. A repeat needs none of that.
+#[derive(Debug)]
+pub(crate) struct Application {
+    pub request: Request,
+    /// `request.gpu_ids`, with `/dev` paths turned into numbers.
+    pub gpu_names: Option<Vec<String>>,
+    pub processes: Result<NamedProcesses, Refusal>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct NamedProcesses {
+    /// The cgroups that a local user calls from.
+    pub caller_cgroups: Vec<PathBuf>,
+    pub members: Vec<Candidate>,
+    pub tie: Option<Candidate>,
+}
+
+/// A live process that a caller has named.
+#[derive(Clone, Debug)]
+pub(crate) struct Candidate {
+    pub process: ProcessId,
+    /// Real, effective and saved.
+    pub uids: [u32; 3],
+    pub cgroups: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct CordonRequest {
+    pub ticket: Ticket,
+    pub caller: Caller,
+    /// `None` is the whole node.
+    pub gpu: Option<String>,
+    /// `None` uncordons.
+    pub cordon: Option<Cordon>,
+}
+
+/// One look at all of the hardware.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct GpuRound {
+    /// The uptime before anything was read.
+    pub began: Duration,
+    pub discovery: Discovery,
+    pub report: DriverReport,
+    /// The uncordon that it was made for.
+    pub uncordon: Option<Ticket>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct DriverReport {
+    pub readings: Readings,
+    /// By pid, of those in the readings. One that is not here, or has no cgroups, is in no allocation.
+    pub processes: BTreeMap<u32, ProcessDetails>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ProcessDetails {
+    pub user: Option<String>,
+    pub cgroups: Vec<PathBuf>,
+}
+
+/// What seemed to differ between a snapshot and the kernel, or could not be compared.
+#[derive(Debug, Default)]
+pub(crate) struct Suspects {
+    pub allocations: Vec<AllocationId>,
+    pub guards: Vec<PathBuf>,
+    /// The hierarchy may have a cgroup that no record names.
+    pub hierarchy: bool,
+}
+
+/// How a [`super::Task`] went.
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    /// The members that still live, and where each is now.
+    Checked(Result<Vec<Member>, Refusal>),
+    Made(Result<(), Refusal>),
+    MembersJoined(Result<(), Refusal>),
+    /// False if a process has stayed behind in the cgroup.
+    Undone(Result<bool, Failure>),
+
+    Joined(ProcessId, Result<(), Refusal>),
+    CgroupExamined(Result<ExaminedCgroup, Refusal>),
+    Attached(Result<(), Refusal>),
+    LaunchFolderMade(Result<PathBuf, Refusal>),
+    Launched(LaunchOutcome),
+
+    /// Those of the processes inside.
+    UidsListed(Result<Vec<u32>, Refusal>),
+    Observed(Result<Observation, Failure>),
+    EscapedFound(Result<Vec<EscapedProcess>, Failure>),
+    Signalled(Result<(), Failure>),
+    /// False if the kernel still counts a process.
+    Removed(Result<bool, Failure>),
+    /// The report is of those GPUs about which a driver could say something.
+    DriverAsked {
+        exit_code: Option<i32>,
+        report: DriverReport,
+    },
+}
+
+#[derive(Debug)]
+pub(crate) struct ExaminedCgroup {
+    pub cgroup: Attached,
+    /// The allocation's attached cgroups that are still there.
+    pub remaining: Vec<Attached>,
+}
+
+#[derive(Debug)]
+pub(crate) enum LaunchOutcome {
+    Started,
+    StartedBefore,
+    /// With whether the command may have run even so.
+    Failed {
+        refusal: Refusal,
+        has_started: bool,
+    },
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Observation {
+    pub occupancy: Occupancy,
+    /// Of a queued allocation, a process that waits for it. Of any other, its tie while that lives.
+    pub waiter: Option<u32>,
+    /// Somebody else has removed or renamed its cgroup.
+    pub is_gone: bool,
+    /// Its launched command has been started.
+    pub has_launched: bool,
+    /// It has had a process that could have opened a GPU, and left the cgroup.
+    pub may_have_escapes: bool,
+}
+
+/// What is in an allocation's own and attached cgroups.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Occupancy {
+    #[default]
+    Empty,
+    /// With one of the processes, if any can be named.
+    Occupied(Option<u32>),
+    /// The kernel counts a process, which may be one of the agent's probes.
+    Unsure,
+}
+
+/// A process that has left an allocation's cgroup with one of its GPUs open.
+#[derive(Clone, Debug)]
+pub(crate) struct EscapedProcess {
+    pub pid: u32,
+    pub file: PathBuf,
+    /// False for another user's, which may only have been sent the descriptor.
+    pub may_end: bool,
+}
+
+/// Why the store or a label cannot be read.
+#[derive(Clone, Debug)]
+pub(crate) struct Unreadable {
+    pub cause: Failure,
+    pub is_from_newer_release: bool,
+}
+
+/// What an earlier run left in the store.
+#[derive(Debug, Default)]
+pub(crate) struct StoreContents {
+    /// Those not released, each with the label on its cgroup.
+    pub records: Vec<(Record, Option<Record>)>,
+    pub inventory: Option<Inventory>,
+    /// Where a damaged store went, and what was wrong with it.
+    pub set_aside: Option<String>,
+    /// What was left out of a store that is otherwise whole.
+    pub damaged_rows: Option<String>,
+}
+
+/// A cgroup in the hierarchy that no record names.
+#[derive(Debug)]
+pub(crate) struct UnknownCgroup {
+    pub cgroup: Cgroup,
+    pub label: Result<Option<Record>, Unreadable>,
+    /// Also if that cannot be told.
+    pub is_occupied: bool,
+    /// The GPU nodes that the kernel lets it open: all of them, if it will not say.
+    pub opens: BTreeSet<DeviceNumber>,
+    /// The store has a released record whose id is this cgroup's name.
+    pub is_name_used: bool,
+}
+
+/// What a repair found. Each `true` is a difference that has been put right.
+#[derive(Debug)]
+pub(crate) struct Findings {
+    /// `None` if its own cgroup is gone.
+    pub own: Option<OwnFindings>,
+    pub attached: Vec<AttachedFindings>,
+}
+
+#[derive(Debug)]
+pub(crate) struct OwnFindings {
+    pub fence: Result<bool, Failure>,
+    /// Of an adopted cgroup, whose rules are left alone.
+    pub opens: BTreeSet<DeviceNumber>,
+    pub lacks_label: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct AttachedFindings {
+    pub cgroup: Attached,
+    pub fence: Result<bool, Failure>,
+    /// The inode of a new cgroup of the same name, as systemd makes when it restarts a unit.
+    pub replaced_by: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum GuardState {
+    Intact,
+    Repaired,
+    /// There is no such cgroup.
+    Missing,
+}

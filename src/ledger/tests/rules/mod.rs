@@ -1,0 +1,110 @@
+//! One test for each rule, in files named after those that have the rules.
+
+mod admit;
+mod deadlines;
+mod gpus;
+mod grant;
+mod recovery;
+mod release;
+
+use std::time::Duration;
+
+use super::kernel::*;
+use super::world::*;
+use crate::ledger::*;
+use crate::model::*;
+
+const MOMENT: Duration = Duration::from_millis(300);
+
+fn id(name: &str) -> AllocationId {
+    name.parse().unwrap()
+}
+
+fn queued(count: u32) -> Request {
+    Request { queue: true, ..Request::gpus(count) }
+}
+
+fn named(gpu: &str) -> Request {
+    Request { gpu_ids: Some(vec![gpu.into()]), ..Request::default() }
+}
+
+fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+impl World {
+    /// Whether the call has made something new.
+    fn call(&mut self, caller: Caller, name: &str, command: Command) -> Result<bool, Code> {
+        let ticket = self.ticket();
+        self.handle(Event::Call(Call { ticket, caller, id: id(name), command }));
+        self.settle();
+        let reply = self.replies.remove(&ticket).ok_or(Code::Internal)?;
+        Ok(matches!(reply.map_err(|refusal| refusal.code)?, Answer::Allocation { is_new: true, .. }))
+    }
+
+    fn ask(&mut self, caller: Caller, name: &str, request: Request) -> Result<Phase, Code> {
+        self.call(caller, name, self.application(request)).map(|_| self.phase(name))
+    }
+
+    /// Grants it with one process inside, and gives its pid.
+    fn run(&mut self, name: &str, request: Request) -> u32 {
+        let pid = self.kernel.spawn(1000, LOGINS);
+        assert_eq!(self.ask(user(1000), name, Request { pids: vec![pid], ..request }), Ok(Phase::Active));
+        pid
+    }
+
+    fn release(&mut self, name: &str, grace: Option<Duration>) -> Phase {
+        self.call(root(), name, Command::Release { grace }).unwrap();
+        self.phase(name)
+    }
+
+    fn exit(&mut self, pid: u32) {
+        self.kernel.processes.remove(&pid);
+        self.pass(MOMENT);
+    }
+
+    fn record(&self, name: &str) -> &Record {
+        self.ledger.node().record(&id(name)).or(self.store.records.get(&id(name))).unwrap()
+    }
+
+    fn phase(&self, name: &str) -> Phase {
+        self.record(name).phase()
+    }
+
+    fn end_of(&self, name: &str) -> (Phase, Option<ReleaseReason>) {
+        (self.phase(name), self.record(name).release_reason())
+    }
+
+    fn has_warning(&self, code: &str) -> bool {
+        self.ledger.node().warnings().iter().any(|warning| warning.code == code)
+    }
+
+    fn restart(&mut self) {
+        self.crash();
+        self.start();
+        self.settle();
+    }
+
+    fn poll(&mut self) {
+        let round = self.round(None);
+        self.handle(Event::GpusPolled(round));
+        self.settle();
+    }
+
+    fn inspect(&mut self) {
+        self.handle(self.inspection());
+        self.settle();
+    }
+
+    fn cordon(&mut self, gpu: Option<&str>, on: bool) {
+        let (ticket, cordon) = (self.ticket(), on.then_some(Cordon { reason: None }));
+        self.handle(Event::Cordon(CordonRequest { ticket, caller: root(), gpu: gpu.map(String::from), cordon }));
+        self.settle();
+        assert!(self.replies[&ticket].is_ok());
+    }
+
+    fn limit(&mut self, limits: UserLimits) {
+        self.limits = limits;
+        self.handle(Event::LimitsChanged(limits));
+    }
+}

@@ -1,0 +1,109 @@
+use std::sync::Arc;
+
+use super::*;
+
+#[test]
+fn a_crash_at_any_step_of_a_grant_leaves_all_of_it_or_nothing() {
+    for effects in 0..12 {
+        let mut world = World::new();
+        let pid = world.kernel.spawn(0, LOGINS);
+        world.crash_after = Some(effects);
+        let _ = world.ask(root(), "job", Request { pids: vec![pid], ..Request::gpus(1) });
+        world.restart();
+        let phase = world.ledger.node().record(&id("job")).map(|record| record.phase());
+        let is_inside = world.kernel.processes[&pid].cgroup.starts_with(HIERARCHY);
+        assert_eq!((phase, world.kernel.folders.len()), if is_inside { (Some(Phase::Active), 2) } else { (None, 1) });
+    }
+}
+
+#[test]
+fn without_a_store_the_labels_carry_the_running_jobs() {
+    let mut world = World::new();
+    world.run("job", Request::gpus(2));
+    let before = world.record("job").clone();
+    world.store = Default::default();
+    world.restart();
+    let after = world.record("job");
+    assert_eq!((&after.state, &after.owner, &after.request), (&before.state, &before.owner, &before.request));
+}
+
+#[test]
+fn a_cgroup_without_a_label_is_adopted_if_it_has_a_process_and_removed_if_not() {
+    let mut world = World::new();
+    world.kernel.make(format!("{HIERARCHY}/empty"));
+    world.kernel.make(format!("{HIERARCHY}/busy")).fence = Some([node(1)].into());
+    world.kernel.spawn(5, format!("{HIERARCHY}/busy"));
+    world.restart();
+    assert_eq!((world.record("busy").origin, world.kernel.folders.len()), (Origin::Adopted, 2));
+    assert_eq!(world.ask(root(), "new", named("1")), Err(Code::InsufficientGpus));
+    assert_eq!(world.call(scheduler(), "busy", Command::Release { grace: Some(GRACE) }), Err(Code::Forbidden));
+}
+
+#[test]
+fn a_reboot_ends_what_ran_and_keeps_what_waited_for_no_process() {
+    let mut world = World::new();
+    world.run("ran", Request::gpus(GPUS));
+    let tied_to_pid = Some(world.kernel.spawn(0, LOGINS));
+    world.ask(root(), "tied", Request { tied_to_pid, ..queued(1) }).unwrap();
+    world.ask(root(), "waited", queued(1)).unwrap();
+    world.reboot();
+    world.restart();
+    assert_eq!(["ran", "tied"].map(|name| world.end_of(name)), [(Phase::Released, Some(ReleaseReason::Reboot)); 2]);
+    assert_eq!(world.phase("waited"), Phase::Active);
+}
+
+#[test]
+fn a_fence_or_label_that_has_been_taken_away_comes_back() {
+    let mut world = World::new();
+    world.run("job", named("0"));
+    let folder = world.kernel.make(format!("{HIERARCHY}/job"));
+    (folder.fence, folder.label) = (None, None);
+    world.inspect();
+    let folder = world.kernel.make(format!("{HIERARCHY}/job"));
+    assert!(folder.fence == Some([node(0)].into()) && folder.label.is_some());
+    assert_eq!(world.ledger.node().repairs(), 2);
+}
+
+#[test]
+fn an_allocation_whose_cgroup_has_been_removed_ends() {
+    let mut world = World::new();
+    world.ask(root(), "job", Request::gpus(1)).unwrap();
+    world.kernel.remove(format!("{HIERARCHY}/job").as_ref());
+    world.inspect();
+    assert_eq!(world.end_of("job"), (Phase::Released, Some(ReleaseReason::CgroupGone)));
+}
+
+#[test]
+fn nothing_is_granted_while_the_hierarchy_cannot_be_listed() {
+    let mut world = World::new();
+    world.failing = Some("list");
+    world.inspect();
+    assert_eq!(world.ask(root(), "now", Request::gpus(1)), Err(Code::EnforcementFailed));
+    assert_eq!(world.ask(root(), "later", queued(1)), Ok(Phase::Queued));
+    world.inspect();
+    assert_eq!(world.phase("later"), Phase::Active);
+}
+
+#[test]
+fn a_guard_on_a_cgroup_that_is_not_there_is_a_warning() {
+    let mut world = World::new();
+    world.kernel.remove(LOGINS.as_ref());
+    world.inspect();
+    assert!(world.has_warning("guard_missing"));
+    world.kernel.make(LOGINS);
+    world.inspect();
+    assert!(!world.has_warning("guard_missing"));
+}
+
+#[test]
+fn an_owner_that_was_stored_by_name_gets_its_uid_once_the_name_service_answers() {
+    let mut world = World::new();
+    world.cordon(None, true);
+    world.ask(user(1000), "old", queued(1)).unwrap();
+    let by_name = Owner::User(User { uid: None, name: "ada".into(), groups: Vec::new() });
+    Arc::make_mut(world.store.records.get_mut(&id("old")).unwrap()).owner = Some(by_name);
+    world.restart();
+    world.uids.insert("ada", 1000);
+    world.inspect();
+    assert_eq!(world.store.records[&id("old")].owner.as_ref().unwrap().uid(), Some(1000));
+}

@@ -1,0 +1,323 @@
+//! What each effect does to the model, as the executor and the persister do it to a real host.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::kernel::{HIERARCHY, LOGINS};
+use super::world::{Bug, World};
+use crate::ledger::*;
+use crate::model::*;
+
+const BROKEN: &str = "it has failed";
+
+impl World {
+    /// Whether the effect in hand is to fail.
+    fn fails(&mut self, name: &str) -> Result<(), Failure> {
+        let is_due = self.failing.take_if(|failing| failing.is_empty() || *failing == name).is_some();
+        if is_due { Err(BROKEN.into()) } else { Ok(()) }
+    }
+
+    fn refuses(&mut self, name: &str) -> Result<(), Refusal> {
+        self.fails(name).map_err(|cause| Code::EnforcementFailed.because(cause))
+    }
+
+    pub(super) fn run_task(&mut self, record: &Record, task: Task) -> Outcome {
+        let alive = |process: &ProcessId| self.kernel.processes.contains_key(&process.pid);
+        let Some(cgroup) = record.cgroup() else {
+            let waiter = record.waiters().find(alive).map(|process| process.pid);
+            return Outcome::Observed(Ok(Observation { waiter, ..Observation::default() }));
+        };
+        let tie = record.tie.filter(alive).map(|tie| tie.pid);
+        match task {
+            Task::Check => Outcome::Checked(self.check(record, cgroup)),
+            Task::Make => Outcome::Made(self.make(record, cgroup)),
+            Task::JoinMembers => {
+                Outcome::MembersJoined(record.members.iter().try_for_each(|it| self.join(cgroup, it.process)))
+            }
+            Task::Undo => Outcome::Undone(self.fails("undo").map(|()| self.undo(record, cgroup))),
+            Task::Join(process) => Outcome::Joined(process, self.join(cgroup, process)),
+            Task::ExamineCgroup { name, path } => Outcome::CgroupExamined(self.examine(cgroup, name, path)),
+            Task::Attach { cgroup, .. } => {
+                Outcome::Attached(self.refuses("attach").map(|()| _ = self.fence_attached(record, &cgroup)))
+            }
+            Task::MakeLaunchFolder => {
+                let folder = PathBuf::from(format!("/state/{}/{}", record.id, record.created_at));
+                self.store.launches.entry(folder.clone()).or_default();
+                Outcome::LaunchFolderMade(Ok(folder))
+            }
+            Task::Launch { may_start, .. } => Outcome::Launched(self.launch(record, cgroup, may_start)),
+            Task::ListUids => Outcome::UidsListed(Ok(self
+                .kernel
+                .occupants(cgroup)
+                .iter()
+                .map(|pid| self.kernel.processes[pid].uid)
+                .collect())),
+            Task::Observe => Outcome::Observed(self.fails("observe").map(|()| self.observe(record, cgroup, tie))),
+            Task::FindEscaped => {
+                let escaped = self.kernel.escaped(record).into_iter();
+                let escaped =
+                    escaped.map(|pid| EscapedProcess { pid, file: "/dev/gpu".into(), may_end: true }).collect();
+                Outcome::EscapedFound(self.fails("find escaped").map(|()| escaped))
+            }
+            Task::Terminate => Outcome::Signalled(self.signal(record, cgroup, false)),
+            Task::Kill => Outcome::Signalled(self.signal(record, cgroup, true)),
+            Task::Remove => Outcome::Removed(self.fails("remove").map(|()| self.remove(cgroup))),
+            Task::AskDriver(gpus) => {
+                let exit_code = record.launch().and_then(|launch| *self.store.launches.get(&launch.folder)?).map(|_| 0);
+                Outcome::DriverAsked { exit_code, report: self.kernel.report(&gpus) }
+            }
+        }
+    }
+
+    fn check(&mut self, record: &Record, cgroup: &Cgroup) -> Result<Vec<Member>, Refusal> {
+        if self.kernel.folders.contains_key(&cgroup.path) {
+            return Err(Code::IdInUse.because("the cgroup exists already"));
+        }
+        let locate = |member: &Member| {
+            Some(Member {
+                homes: vec![self.kernel.processes.get(&member.process.pid)?.cgroup.clone()],
+                ..member.clone()
+            })
+        };
+        Ok(record.members.iter().filter_map(locate).collect())
+    }
+
+    /// Each step can be the last.
+    fn make(&mut self, record: &Record, cgroup: &Cgroup) -> Result<(), Refusal> {
+        self.kernel.make(&cgroup.path);
+        self.refuses("make")?;
+        self.kernel.make(&cgroup.path).fence = Some(record.devices().collect());
+        self.label(record);
+        Ok(())
+    }
+
+    fn join(&mut self, cgroup: &Cgroup, ProcessId { pid, .. }: ProcessId) -> Result<(), Refusal> {
+        let now_in = self.kernel.candidate(pid)?.cgroups;
+        if self.ledger.node().allocation_at(&now_in)
+            == self.ledger.node().allocation_at(std::slice::from_ref(&cgroup.path))
+        {
+            return Ok(());
+        }
+        if self.ledger.node().allocation_at(&now_in).is_some() || !self.kernel.folders.contains_key(&cgroup.path) {
+            return Err(Code::WrongState.because("it is in another allocation, or this one has no cgroup"));
+        }
+        self.refuses("join")?;
+        self.kernel.processes.entry(pid).and_modify(|process| process.cgroup = cgroup.path.clone());
+        Ok(())
+    }
+
+    fn undo(&mut self, record: &Record, cgroup: &Cgroup) -> bool {
+        for member in &record.members {
+            let moved = self.kernel.processes.get_mut(&member.process.pid).filter(|it| it.cgroup == cgroup.path);
+            moved.into_iter().zip(&member.homes).for_each(|(process, home)| process.cgroup = home.clone());
+        }
+        self.kernel.remove(&cgroup.path)
+    }
+
+    fn examine(&self, cgroup: &Cgroup, name: String, path: PathBuf) -> Result<ExaminedCgroup, Refusal> {
+        let inode = self
+            .kernel
+            .folders
+            .get(&path)
+            .ok_or_else(|| Code::InvalidRequest.because("there is no such cgroup"))?
+            .inode;
+        let remaining =
+            cgroup.attached.iter().filter(|old| self.kernel.folders.contains_key(&old.path)).cloned().collect();
+        Ok(ExaminedCgroup { cgroup: Attached { name, path, inode }, remaining })
+    }
+
+    /// True if it differed.
+    fn set_fence(&mut self, path: &Path, wanted: Option<BTreeSet<DeviceNumber>>) -> bool {
+        self.kernel
+            .folders
+            .get_mut(path)
+            .is_some_and(|folder| std::mem::replace(&mut folder.fence, wanted.clone()) != wanted)
+    }
+
+    fn fence_attached(&mut self, record: &Record, attached: &Attached) -> bool {
+        self.kernel.is_same(attached) && self.set_fence(&attached.path, Some(record.devices().collect()))
+    }
+
+    fn launch(&mut self, record: &Record, cgroup: &Cgroup, may_start: bool) -> LaunchOutcome {
+        if self.store.has_started(record) {
+            return LaunchOutcome::StartedBefore;
+        }
+        let can_start = may_start && self.kernel.folders.contains_key(&cgroup.path);
+        if let Err(refusal) = if can_start { self.refuses("launch") } else { Err(wrong_state(record, "launched in")) } {
+            return LaunchOutcome::Failed { refusal, has_started: false };
+        }
+        let pid = self.kernel.spawn(1000, &cgroup.path);
+        self.store.launches.extend(record.launch().map(|launch| (launch.folder.clone(), Some(pid))));
+        self.launched.push((record.id.clone(), record.created_at));
+        LaunchOutcome::Started
+    }
+
+    fn observe(&self, record: &Record, cgroup: &Cgroup, waiter: Option<u32>) -> Observation {
+        let first = self.kernel.occupants(cgroup).first().copied().filter(|_| self.bug != Some(Bug::FreesBeforeEmpty));
+        Observation {
+            occupancy: first.map_or(Occupancy::Empty, |pid| Occupancy::Occupied(Some(pid))),
+            waiter,
+            is_gone: !self.kernel.folders.contains_key(&cgroup.path),
+            has_launched: self.store.has_started(record),
+            may_have_escapes: !record.gpus().is_empty() && self.bug != Some(Bug::OverlooksEscapes),
+        }
+    }
+
+    fn signal(&mut self, record: &Record, cgroup: &Cgroup, is_kill: bool) -> Result<(), Failure> {
+        self.fails("signal")?;
+        self.signalled.push((record.clone(), is_kill));
+        for pid in [self.kernel.occupants(cgroup), self.kernel.escaped(record)].concat() {
+            let process = self.kernel.processes.get_mut(&pid).unwrap();
+            process.sigterms += u32::from(!is_kill);
+            if is_kill || !process.ignores_sigterm {
+                self.kernel.processes.remove(&pid);
+            }
+        }
+        Ok(())
+    }
+
+    fn remove(&mut self, cgroup: &Cgroup) -> bool {
+        for attached in cgroup.attached.iter().filter(|attached| self.kernel.is_same(attached)).collect::<Vec<_>>() {
+            self.set_fence(&attached.path, None);
+        }
+        self.kernel.remove(&cgroup.path) || self.bug == Some(Bug::FreesBeforeEmpty)
+    }
+
+    fn label(&mut self, record: &Record) {
+        if let Some(folder) = record.cgroup().and_then(|cgroup| self.kernel.folders.get_mut(&cgroup.path)) {
+            folder.label = Some(Record { members: Vec::new(), ..record.clone() })
+                .filter(|_| self.bug != Some(Bug::WritesNoLabels));
+        }
+    }
+
+    pub(super) fn run_on_host(&mut self, effect: HostEffect) -> Option<Event> {
+        match effect {
+            HostEffect::ListCgroups(purpose) => {
+                let listed = if purpose == Listing::AtStart { Ok(()) } else { self.fails("list") };
+                return Some(Event::CgroupsListed(purpose, listed.map(|()| self.unknown_cgroups())));
+            }
+            HostEffect::RemoveCgroup(cgroup) => drop(self.kernel.remove(&cgroup.path)),
+            HostEffect::Repair(record) => return Some(Event::Repaired(record.id.clone(), self.repair(&record)?)),
+            HostEffect::RepairGuard(guard) => {
+                let state =
+                    if self.kernel.folders.contains_key(&guard) { GuardState::Intact } else { GuardState::Missing };
+                return Some(Event::GuardChecked(guard, Ok(state)));
+            }
+            HostEffect::WatchProcess(id, pid) => {
+                self.watched.remove(&id);
+                self.watched.extend(pid.map(|pid| (id, pid)));
+            }
+            HostEffect::PollGpus { uncordon, .. } => return Some(Event::GpusPolled(self.round(Some(uncordon)))),
+            HostEffect::LookUpUsers(names) => {
+                let known = names.into_iter().filter_map(|name| Some((name.clone(), *self.uids.get(&*name)?)));
+                return Some(Event::UsersLookedUp(known.collect()));
+            }
+            HostEffect::PrepareHierarchy | HostEffect::LimitCpus | HostEffect::RemoveLaunchFolders(_) => {}
+        }
+        None
+    }
+
+    fn opens(&self, path: &Path) -> BTreeSet<DeviceNumber> {
+        let nodes = &self.ledger.node().discovery().classes.gpu_nodes;
+        self.kernel.folders[path].fence.as_ref().map_or(nodes.clone(), |fence| fence & nodes)
+    }
+
+    fn unknown_cgroups(&self) -> Vec<UnknownCgroup> {
+        let node = self.ledger.node();
+        let read = |path: &PathBuf| {
+            let name: AllocationId = path.file_name().unwrap().to_str().unwrap().parse().unwrap();
+            UnknownCgroup {
+                cgroup: node.settings().cgroups.plan(&name, &Request::default()),
+                label: Ok(self.kernel.folders[path]
+                    .label
+                    .clone()
+                    .filter(|label| label.cgroup().unwrap().path == *path)),
+                is_occupied: !self.kernel.inside(path).is_empty(),
+                opens: self.opens(path),
+                is_name_used: self.store.records.get(&name).is_some_and(|record| record.phase() == Phase::Released),
+            }
+        };
+        let in_hierarchy = self.kernel.folders.keys().filter(|path| path.parent() == Some(Path::new(HIERARCHY)));
+        in_hierarchy.filter(|path| node.allocation_overlapping(path).is_none()).map(read).collect()
+    }
+
+    fn repair(&mut self, record: &Record) -> Option<Findings> {
+        let cgroup = record.cgroup()?;
+        let own = self.kernel.folders.get(&cgroup.path).cloned().map(|folder| OwnFindings {
+            fence: Ok(
+                record.origin == Origin::Request && self.set_fence(&cgroup.path, Some(record.devices().collect()))
+            ),
+            opens: self.opens(&cgroup.path),
+            lacks_label: folder.label.is_none(),
+        });
+        let attached = |attached: &Attached| AttachedFindings {
+            cgroup: attached.clone(),
+            fence: Ok(self.fence_attached(record, attached)),
+            replaced_by: self
+                .kernel
+                .folders
+                .get(&attached.path)
+                .map(|it| it.inode)
+                .filter(|inode| *inode != attached.inode),
+        };
+        Some(Findings { own, attached: cgroup.attached.iter().map(attached).collect() })
+    }
+
+    pub(super) fn run_on_store(&mut self, effect: StoreEffect) -> Option<Event> {
+        Some(match effect {
+            StoreEffect::Open => {
+                let is_new = !std::mem::replace(&mut self.store.is_open, true);
+                Event::StoreOpened(Ok(is_new.then(|| Box::new(self.contents()))))
+            }
+            StoreEffect::LookUp(id) => {
+                let found = self.store.records.get(&id).filter(|record| record.phase() == Phase::Released).cloned();
+                Event::LookedUp(id, Ok(found))
+            }
+            StoreEffect::Label(record) => {
+                Event::Labelled(record.id.clone(), self.fails("label").map(|()| self.label(&record)))
+            }
+            StoreEffect::Save(batch) => {
+                let saved = if self.store.is_full { Err("the disk is full".into()) } else { self.fails("save") };
+                if saved.is_ok() {
+                    batch.records.iter().for_each(|(id, record)| self.save(id, record.clone()));
+                    self.store.inventory = batch.inventory.clone().or(self.store.inventory.take());
+                }
+                Event::Saved(batch, saved)
+            }
+            StoreEffect::NoteUptime | StoreEffect::Prune => return None,
+        })
+    }
+
+    fn save(&mut self, id: &AllocationId, record: Option<Arc<Record>>) {
+        match record {
+            Some(record) if self.bug == Some(Bug::StoresNoQueue) && record.phase() == Phase::Queued => {}
+            Some(record) => drop(self.store.records.insert(id.clone(), record)),
+            None => drop(self.store.records.remove(id)),
+        }
+    }
+
+    fn contents(&self) -> StoreContents {
+        let label = |record: &Record| self.kernel.folders.get(&record.cgroup()?.path)?.label.clone();
+        let live = self.store.records.values().filter(|record| record.phase() != Phase::Released);
+        StoreContents {
+            records: live.map(|record| (Record::clone(record), label(record))).collect(),
+            inventory: self.store.inventory.as_deref().cloned(),
+            ..StoreContents::default()
+        }
+    }
+
+    /// Only a process in a job, or under no guard, can open a GPU.
+    pub(super) fn open_gpus(&mut self, pid: u32, mib: Option<u64>) {
+        let Some(cgroup) =
+            self.kernel.processes.get(&pid).map(|it| it.cgroup.clone()).filter(|it| it != Path::new(LOGINS))
+        else {
+            return;
+        };
+        let job = self.ledger.node().allocation_at(std::slice::from_ref(&cgroup)).cloned();
+        let nodes = self.kernel.folders.get(&cgroup).and_then(|folder| folder.fence.clone()).unwrap_or_default();
+        let process = self.kernel.processes.get_mut(&pid).unwrap();
+        process.open.extend(nodes.into_iter().map(|node| (node, mib)));
+        process.job = process.job.take().or(job).filter(|_| !process.open.is_empty());
+    }
+}

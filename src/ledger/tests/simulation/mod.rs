@@ -1,0 +1,86 @@
+//! Deterministic simulation: random steps on the model, with the contract's promises checked after each.
+//!
+//! `GPUFENCE_CRASHES` is the number of crashes to get through, and `GPUFENCE_SEED` the first seed.
+
+mod promises;
+mod steps;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use fastrand::Rng;
+
+use super::world::{Bug, World};
+use promises::Promises;
+use steps::Step;
+
+const STEPS: usize = 200;
+
+struct Simulation {
+    world: World,
+    promises: Promises,
+    crashes: u64,
+}
+
+/// The number of crashes, or the promise that was broken.
+fn run(steps: &[Step], bug: Option<Bug>) -> Result<u64, String> {
+    let mut simulation = Simulation { world: World::new(), promises: Promises::default(), crashes: 0 };
+    simulation.world.bug = bug;
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        steps.iter().try_for_each(|step| {
+            simulation.take(step);
+            simulation.check()
+        })?;
+        simulation.check_that_all_ends()
+    }));
+    outcome.unwrap_or_else(|_| Err("a panic".into())).map(|()| simulation.crashes)
+}
+
+fn steps(seed: u64) -> Vec<Step> {
+    let mut random = Rng::with_seed(seed);
+    (0..STEPS).map(|_| Step::random(&mut random)).collect()
+}
+
+/// Leaves out ever smaller runs of steps, for as long as the rest still fails.
+fn shrink(mut steps: Vec<Step>, bug: Option<Bug>) -> Vec<Step> {
+    let before = steps.len();
+    for length in [64, 32, 16, 8, 4, 3, 2, 1] {
+        let mut start = 0;
+        while start < steps.len() {
+            let fewer = [&steps[..start], &steps[steps.len().min(start + length)..]].concat();
+            if run(&fewer, bug).is_err() { steps = fewer } else { start += length }
+        }
+    }
+    if steps.len() < before { shrink(steps, bug) } else { steps }
+}
+
+/// One on each line, without the fields that are not set.
+fn describe(steps: &[Step]) -> String {
+    let unset = regex::Regex::new(r"\w+: (None|false|\[\]|\{\}),? ").unwrap();
+    steps.iter().map(|step| format!("\n  {}", unset.replace_all(&format!("{step:?}"), ""))).collect()
+}
+
+#[test]
+fn no_order_of_events_failures_and_crashes_breaks_a_promise() {
+    let number = |name: &str, default: u64| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let (wanted, first) = (number("GPUFENCE_CRASHES", 3000), number("GPUFENCE_SEED", 0));
+    let (mut crashes, mut seed) = (0, first);
+    while crashes < wanted {
+        crashes += run(&steps(seed), None).unwrap_or_else(|_| {
+            let fewest = shrink(steps(seed), None);
+            panic!("GPUFENCE_SEED={seed}: {}, after:{}", run(&fewest, None).unwrap_err(), describe(&fewest))
+        });
+        seed += 1;
+    }
+    println!("{crashes} crashes in {} steps of {} seeds", (seed - first) * STEPS as u64, seed - first);
+}
+
+#[test]
+fn each_planted_bug_is_found_and_shrunk_to_a_few_steps() {
+    use Bug::*;
+    for bug in [FreesBeforeEmpty, OverlooksEscapes, WritesNoLabels, StoresNoQueue, StoresLast, RepliesEarly] {
+        let failing = (0..2000).map(steps).find(|steps| run(steps, Some(bug)).is_err());
+        let fewest = shrink(failing.unwrap_or_else(|| panic!("{bug:?} is not found")), Some(bug));
+        assert!(fewest.len() <= 20 && run(&fewest, None).is_ok(), "{bug:?}:{}", describe(&fewest));
+        println!("{bug:?}, in {} steps: {}", fewest.len(), run(&fewest, Some(bug)).unwrap_err());
+    }
+}

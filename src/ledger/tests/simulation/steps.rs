@@ -1,0 +1,353 @@
+//! What callers, jobs, the hardware and bad luck can do.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::Simulation;
+use crate::ledger::tests::kernel::{HIERARCHY, LOGINS, gpu, node};
+use crate::ledger::tests::world::{GPUS, attach, launch, root, scheduler, user};
+use crate::ledger::*;
+use crate::model::*;
+
+/// Each number picks one of whatever there is at the time, so a step still means something when others are left out.
+#[derive(Clone, Debug)]
+pub(super) enum Step {
+    Allocate {
+        name: u16,
+        caller: usize,
+        request: Box<Request>,
+        with_process: bool,
+        tied: bool,
+    },
+    /// A caller sends an earlier request again.
+    Repeat(usize),
+    Release {
+        allocation: usize,
+        grace_seconds: Option<u64>,
+    },
+    Renew(usize),
+    Join(usize),
+    Attach {
+        allocation: usize,
+        service: u8,
+    },
+    Launch(usize),
+    /// `None` is the node.
+    Cordon {
+        gpu: Option<u32>,
+        on: bool,
+    },
+
+    OpenGpus {
+        process: usize,
+        mib: Option<u64>,
+    },
+    Fork {
+        process: usize,
+        ignores_sigterm: bool,
+    },
+    Exit(usize),
+    /// A process gets itself moved out of its cgroup.
+    Escape(usize),
+    /// Another program takes away the fence or the label of a cgroup, or removes an empty one.
+    Damage {
+        cgroup: usize,
+        how: u8,
+    },
+    RestartService(u8),
+    /// Another manager starts a job in the hierarchy, on a GPU that is free.
+    ForeignJob(u16),
+    Fault {
+        gpu: u32,
+        lasts: bool,
+    },
+    Recover(u32),
+    /// A GPU goes or comes back, maybe under another id.
+    Replug {
+        gpu: u32,
+        renamed: bool,
+    },
+
+    DoSlow(usize),
+    Deliver,
+    Poll,
+    Inspect,
+    Pass {
+        milliseconds: u64,
+    },
+    Stall {
+        seconds: u64,
+    },
+    FailNextEffect,
+    DiskFull(bool),
+    CrashAfter {
+        effects: u32,
+    },
+    LoseStore,
+    Reboot,
+}
+
+impl Step {
+    pub(super) fn random(random: &mut Rng) -> Self {
+        let (any, gpu, coin) = (random.usize(..1000), random.u32(..GPUS), random.bool());
+        match random.u32(..130) {
+            0..16 => {
+                let (name, caller, request) = (random.u16(..), random.usize(..4), Box::new(request(random)));
+                Self::Allocate { name, caller, request, with_process: coin, tied: random.u8(..6) == 0 }
+            }
+            16..19 => Self::Repeat(any),
+            19..28 => Self::Release { allocation: any, grace_seconds: coin.then(|| random.u64(..3)) },
+            28..30 => Self::Renew(any),
+            30..33 => Self::Join(any),
+            33..36 => Self::Attach { allocation: any, service: random.u8(..2) },
+            36..40 => Self::Launch(any),
+            40..44 => Self::Cordon { gpu: Some(gpu).filter(|_| any > 200), on: any % 4 == 0 },
+            44..51 => Self::OpenGpus { process: any, mib: coin.then(|| random.u64(1..50)) },
+            51..54 => Self::Fork { process: any, ignores_sigterm: coin },
+            54..60 => Self::Exit(any),
+            60..62 => Self::Escape(any),
+            62..64 => Self::Damage { cgroup: any, how: random.u8(..3) },
+            64 => Self::RestartService(random.u8(..2)),
+            65 => Self::ForeignJob(random.u16(..)),
+            66 => Self::Fault { gpu, lasts: coin },
+            67 => Self::Recover(gpu),
+            68 => Self::Replug { gpu, renamed: coin },
+            69..85 => Self::DoSlow(any),
+            85..101 => Self::Deliver,
+            101..104 => Self::Poll,
+            104..107 => Self::Inspect,
+            107..113 => Self::Pass { milliseconds: random.u64(..1500) },
+            113 => Self::Stall { seconds: random.u64(1..4) },
+            114..117 => Self::FailNextEffect,
+            117..119 => Self::DiskFull(any % 4 == 0),
+            119..128 => Self::CrashAfter { effects: random.u32(..12) },
+            128 => Self::LoseStore,
+            _ => {
+                if coin {
+                    Self::Reboot
+                } else {
+                    Self::Deliver
+                }
+            }
+        }
+    }
+}
+
+fn request(random: &mut Rng) -> Request {
+    let mut sometimes = |one_in: u8| random.u8(..one_in) == 0;
+    let [by_name, share, lease, limit, when_empty] = [5, 4, 5, 5, 3].map(&mut sometimes);
+    Request {
+        gpu_count: (!by_name).then(|| random.u32(..4)),
+        gpu_ids: by_name.then(|| vec![random.u32(..GPUS).to_string()]),
+        share_mib: share.then(|| random.u64(30..70)),
+        queue: random.bool(),
+        lease_seconds: lease.then(|| random.u64(1..5)),
+        time_limit_seconds: limit.then(|| random.u64(1..8)),
+        release_when_empty: when_empty,
+        ..Request::default()
+    }
+}
+
+fn pick<T>(items: impl IntoIterator<Item = T>, number: usize) -> Option<T> {
+    let mut items: Vec<T> = items.into_iter().collect();
+    (!items.is_empty()).then(|| items.swap_remove(number % items.len()))
+}
+
+fn service(number: u8) -> String {
+    format!("/cgroup/system/{number}")
+}
+
+impl Simulation {
+    pub(super) fn take(&mut self, step: &Step) {
+        self.act(step.clone());
+        while self.world.is_down {
+            self.crashes += 1;
+            self.promises.note_crash();
+            // A second crash may come during recovery.
+            self.world.crash_after = (self.crashes % 5 == 0).then_some((self.crashes % 23) as u32);
+            self.world.now = self.world.now.plus(Duration::from_millis(100));
+            self.world.start();
+        }
+    }
+
+    fn call(&mut self, caller: Caller, id: AllocationId, command: Command) {
+        let call = Call { ticket: self.world.ticket(), caller, id, command };
+        self.promises.note_call(&call);
+        self.world.handle(Event::Call(call));
+    }
+
+    fn call_about(&mut self, number: usize, command: Command) {
+        let live = self.world.ledger.node().records().filter(|it| it.is_public() && it.phase() != Phase::Released);
+        if let Some(id) = pick(live, number).map(|record| record.id.clone()) {
+            self.call(root(), id, command);
+        }
+    }
+
+    /// A process of a job, as opposed to one that is still being moved into it.
+    fn job_process(&self, number: usize) -> Option<u32> {
+        let node = self.world.ledger.node();
+        let is_in_job = |cgroup: &PathBuf| {
+            node.allocation_at(std::slice::from_ref(cgroup)).is_some_and(|id| node.record(id).unwrap().is_fenced())
+        };
+        pick(self.world.kernel.processes.iter().filter(|(_, process)| is_in_job(&process.cgroup)), number)
+            .map(|(pid, _)| *pid)
+    }
+
+    fn act(&mut self, step: Step) {
+        match step {
+            Step::Allocate { name, caller, mut request, with_process, tied } => {
+                let caller = [user(1000), user(1001), scheduler(), root()][caller].clone();
+                let mut spawn = || self.world.kernel.spawn(caller.owner.uid().unwrap_or(1000), LOGINS);
+                request.pids.extend(with_process.then(&mut spawn));
+                request.tied_to_pid = tied.then(spawn);
+                self.call(caller, format!("job{name}").parse().unwrap(), self.world.application(*request));
+            }
+            Step::Repeat(number) => {
+                if let Some((caller, id, request)) = pick(&self.promises.requests, number).cloned() {
+                    self.call(caller, id, self.world.application(request));
+                }
+            }
+            Step::Release { allocation, grace_seconds } => {
+                self.call_about(allocation, Command::Release { grace: grace_seconds.map(Duration::from_secs) });
+            }
+            Step::Renew(number) => self.call_about(number, Command::Renew),
+            Step::Join(number) => {
+                let pid = self.world.kernel.spawn(1000, LOGINS);
+                self.call_about(number, Command::Join(self.world.kernel.candidate(pid)));
+            }
+            Step::Attach { allocation, service: number } => {
+                self.world.kernel.make(service(number));
+                self.world.kernel.spawn(1000, service(number));
+                self.call_about(allocation, attach(&service(number)));
+            }
+            Step::Launch(number) => self.call_about(number, launch("same")),
+            Step::Cordon { gpu, on } => {
+                let (ticket, gpu) = (self.world.ticket(), gpu.map(|gpu| gpu.to_string()));
+                let cordon = on.then_some(Cordon { reason: None });
+                self.world.handle(Event::Cordon(CordonRequest { ticket, caller: root(), gpu, cordon }));
+            }
+            step => self.happen(step),
+        }
+    }
+
+    fn happen(&mut self, step: Step) {
+        match step {
+            Step::OpenGpus { process, mib } => {
+                self.job_process(process).into_iter().for_each(|pid| self.world.open_gpus(pid, mib))
+            }
+            Step::Fork { process, ignores_sigterm } => {
+                let Some(parent) = pick(self.world.kernel.processes.values(), process).cloned() else { return };
+                // An escaped process that forks and exits just as it is searched for is beyond this model.
+                if parent.cgroup != Path::new(LOGINS) {
+                    let pid = self.world.kernel.spawn(parent.uid, &parent.cgroup);
+                    self.world.kernel.processes.get_mut(&pid).unwrap().ignores_sigterm = ignores_sigterm;
+                }
+            }
+            Step::Exit(number) => {
+                let pid = pick(self.world.kernel.processes.keys(), number).copied();
+                self.world.kernel.processes.retain(|other, _| Some(*other) != pid);
+                self.world.notice_exits();
+            }
+            Step::Escape(number) => {
+                let process = self.job_process(number).and_then(|pid| self.world.kernel.processes.get_mut(&pid));
+                process.into_iter().for_each(|process| process.cgroup = LOGINS.into());
+            }
+            Step::Damage { cgroup, how } => self.damage(cgroup, how),
+            Step::RestartService(number) => {
+                let path = PathBuf::from(service(number));
+                self.world.kernel.processes.retain(|_, process| process.cgroup != path);
+                self.world.kernel.remove(&path);
+                self.world.kernel.make(&path);
+                self.world.notice_exits();
+            }
+            Step::ForeignJob(name) => self.start_foreign_job(name),
+            Step::Fault { gpu, lasts } => {
+                let faults = if lasts { &mut self.world.kernel.conditions } else { &mut self.world.kernel.faults };
+                faults.insert(node(gpu), Fault { detail: "it is broken".into(), remedy: Remedy::Reset });
+            }
+            Step::Recover(gpu) => drop(self.world.kernel.conditions.remove(&node(gpu))),
+            Step::Replug { gpu: slot, renamed } => {
+                let gpus = &mut self.world.kernel.gpus;
+                if gpus.extract_if(.., |gpu| gpu.devices[0] == node(slot)).count() == 0 || renamed {
+                    let id = if renamed { GpuId::new(format!("GPU-other-{slot}")) } else { gpu(slot).id };
+                    gpus.push(Gpu { id, ..gpu(slot) });
+                    gpus.sort_by_key(|gpu| gpu.pci_address);
+                }
+            }
+            step => self.run_agent(step),
+        }
+    }
+
+    /// The next inspection, which comes at once, has to put it right.
+    fn damage(&mut self, number: usize, how: u8) {
+        let fenced = self.world.ledger.node().records().filter(|it| it.is_fenced() && it.origin == Origin::Request);
+        let Some((id, path)) = pick(fenced, number).map(|it| (it.id.clone(), it.cgroup().unwrap().path.clone())) else {
+            return;
+        };
+        match (how, self.world.kernel.folders.get_mut(&path)) {
+            (0, Some(folder)) => folder.fence = None,
+            (1, Some(folder)) => folder.label = None,
+            // Without a cgroup and a store, nothing is left of an allocation whose processes are elsewhere.
+            _ if self.world.kernel.processes.values().all(|process| process.job.as_ref() != Some(&id)) => {
+                self.promises.note_removed(id, self.world.kernel.remove(&path));
+            }
+            _ => {}
+        }
+        (self.world.failing, self.world.crash_after) = (None, None);
+        self.world.handle(self.world.inspection());
+    }
+
+    /// It is done while the agent is down, since a running one could grant that GPU before it notices.
+    fn start_foreign_job(&mut self, name: u16) {
+        let (node, kernel) = (self.world.ledger.node(), &self.world.kernel);
+        let is_free = |known: &&KnownGpu| !node.is_held(known) && !known.missing && kernel.gpus.contains(&known.gpu);
+        let is_stored = !self.world.store.is_full && self.world.ledger.storage.is_working;
+        let Some(known) = node.inventory().gpus.iter().find(is_free).filter(|_| is_stored).cloned() else { return };
+        self.world.crash();
+        let path = Path::new(HIERARCHY).join(format!("foreign{name}"));
+        if !self.world.kernel.folders.contains_key(&path) {
+            self.world.kernel.make(&path).fence = Some(known.gpu.devices.into_iter().collect());
+            self.world.kernel.spawn(0, path);
+        }
+    }
+
+    fn run_agent(&mut self, step: Step) {
+        let world = &mut self.world;
+        match step {
+            Step::DoSlow(number) if !world.slow.is_empty() => world.do_slow(number % world.slow.len()),
+            Step::DoSlow(_) | Step::Deliver => {
+                let event = world.inbox.pop_front().unwrap_or(Event::Tick);
+                world.handle(event);
+            }
+            Step::Poll if world.has_round_pending() => {}
+            Step::Poll => {
+                let round = world.round(None);
+                world.inbox.push_back(Event::GpusPolled(round));
+            }
+            Step::Inspect => world.inbox.push_back(world.inspection()),
+            Step::Pass { milliseconds } => world.pass(Duration::from_millis(milliseconds)),
+            Step::Stall { seconds } => world.now = world.now.plus(Duration::from_secs(seconds)),
+            Step::FailNextEffect => {
+                world.failing = Some("");
+                self.promises.note_failure();
+            }
+            Step::DiskFull(is_full) => {
+                world.store.is_full = is_full;
+                self.promises.note_failure();
+            }
+            Step::CrashAfter { effects } => world.crash_after = Some(effects),
+            Step::LoseStore => {
+                world.crash();
+                world.store = Default::default();
+                self.promises.note_lost_store();
+            }
+            Step::Reboot => {
+                world.reboot();
+                self.promises.note_reboot();
+            }
+            _ => unreachable!("it is another kind of step"),
+        }
+    }
+}

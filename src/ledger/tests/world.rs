@@ -1,0 +1,283 @@
+//! A host with a ledger on it, and the driver loop that connects the two.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::kernel::{HIERARCHY, Kernel, LOGINS, gpu};
+use super::store::Store;
+use crate::ledger::*;
+use crate::model::*;
+
+pub(super) const GPUS: u32 = 4;
+pub(super) const GRACE: Duration = Duration::from_secs(10);
+
+/// Faults to plant, to show that the simulation finds them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Bug {
+    FreesBeforeEmpty,
+    OverlooksEscapes,
+    WritesNoLabels,
+    StoresNoQueue,
+    /// An event's effects on the kernel come before its labels and its save.
+    StoresLast,
+    /// A reply goes out as soon as the ledger has one.
+    RepliesEarly,
+}
+
+pub(super) struct World {
+    pub ledger: Ledger,
+    pub kernel: Kernel,
+    pub store: Store,
+    pub now: Now,
+    pub settings: Settings,
+    pub limits: UserLimits,
+    /// What the name service knows.
+    pub uids: BTreeMap<&'static str, u32>,
+    /// Slow effects that are still to be done.
+    pub slow: Vec<Effect>,
+    /// What those that are done have sent.
+    pub inbox: VecDeque<Event>,
+    pub watched: BTreeMap<AllocationId, u32>,
+    pub replies: BTreeMap<Ticket, Result<Answer, Refusal>>,
+    /// Each launched command's allocation, with its time of creation.
+    pub launched: Vec<(AllocationId, Timestamp)>,
+    /// Each allocation whose processes were signalled, as it was then, and whether with SIGKILL.
+    pub signalled: Vec<(Record, bool)>,
+    /// The next effect of this name fails. An empty name is that of any.
+    pub failing: Option<&'static str>,
+    /// The agent dies after so many more effects.
+    pub crash_after: Option<u32>,
+    pub is_down: bool,
+    pub bug: Option<Bug>,
+    last_ticket: u64,
+}
+
+impl World {
+    /// With its agent started.
+    pub(super) fn new() -> Self {
+        let cgroups = CgroupLayout {
+            version: CgroupVersion::V2,
+            mock: false,
+            hierarchy: HIERARCHY.into(),
+            trackers: Vec::new(),
+            cpu: None,
+            caps_cpu: false,
+            memory: None,
+            guards: vec![LOGINS.into()],
+        };
+        let gpus = GpuSettings { enabled: true, exclude: Vec::new(), include: Vec::new(), limit: None };
+        let settings = Settings {
+            boot_id: "first".into(),
+            cpus: 8.0,
+            memory_mib: 1024,
+            grace: GRACE,
+            may_launch: true,
+            gpus,
+            cgroups,
+        };
+        let limits = UserLimits { min_uid: 1000, ..UserLimits::default() };
+        let mut world = Self {
+            ledger: Ledger::new(settings.clone(), limits, Now::default()),
+            kernel: Kernel::default(),
+            store: Store::default(),
+            now: Now::default(),
+            settings,
+            limits,
+            uids: BTreeMap::new(),
+            slow: Vec::new(),
+            inbox: VecDeque::new(),
+            watched: BTreeMap::new(),
+            replies: BTreeMap::new(),
+            launched: Vec::new(),
+            signalled: Vec::new(),
+            failing: None,
+            crash_after: None,
+            is_down: true,
+            bug: None,
+            last_ticket: 0,
+        };
+        world.kernel.gpus = (0..GPUS).map(gpu).collect();
+        world.kernel.make(LOGINS);
+        world.start();
+        world
+    }
+
+    /// `kill -9`.
+    pub(super) fn crash(&mut self) {
+        (self.is_down, self.store.is_open, self.crash_after) = (true, false, None);
+        self.slow.clear();
+        self.inbox.clear();
+        self.watched.clear();
+    }
+
+    pub(super) fn start(&mut self) {
+        assert!(self.is_down);
+        (self.ledger, self.is_down) = (Ledger::new(self.settings.clone(), self.limits, self.now), false);
+        let round = self.round(None);
+        self.handle(Event::Started(round));
+    }
+
+    /// Takes the host down. It comes back with no process or cgroup, and without an agent.
+    pub(super) fn reboot(&mut self) {
+        self.crash();
+        self.kernel.processes.clear();
+        self.kernel.folders.retain(|path, _| path == LOGINS);
+        self.settings.boot_id += "+";
+        self.now = Now { uptime: Duration::ZERO, ..self.now.plus(Duration::from_secs(30)) };
+    }
+
+    /// As the driver loop does it. Replies go out at the end, unless the agent dies first.
+    pub(super) fn handle(&mut self, event: Event) {
+        let (mut events, mut replies) = (VecDeque::from([event]), Vec::new());
+        for count in 0.. {
+            let Some(event) = events.pop_front().filter(|_| !self.is_down) else { break };
+            assert!(count < 100_000, "the ledger does not come to rest");
+            self.now = self.now.plus(Duration::from_micros(1));
+            let mut effects = self.ledger.apply(event, self.now);
+            if self.bug == Some(Bug::StoresLast) {
+                effects.sort_by_key(|effect| matches!(effect, Effect::Store(_)));
+            }
+            for effect in effects {
+                match effect {
+                    Effect::Publish(Notice::Reply(ticket, reply)) if self.bug == Some(Bug::RepliesEarly) => {
+                        self.replies.insert(ticket, reply);
+                    }
+                    Effect::Publish(Notice::Reply(ticket, reply)) => replies.push((ticket, reply)),
+                    Effect::Publish(Notice::Abort(cause)) => panic!("the agent does not start: {cause}"),
+                    Effect::Publish(_) => {}
+                    _ if self.crash_after == Some(0) => return self.crash(),
+                    effect if is_slow(&effect) => self.slow.push(effect),
+                    effect => {
+                        self.crash_after = self.crash_after.map(|left| left - 1);
+                        events.extend(self.carry_out(effect));
+                    }
+                }
+            }
+        }
+        for (ticket, reply) in replies {
+            assert!(self.replies.insert(ticket, reply).is_none(), "a call has had two replies");
+        }
+    }
+
+    fn carry_out(&mut self, effect: Effect) -> Option<Event> {
+        match effect {
+            Effect::Task(record, task) => Some(Event::Done(record.id.clone(), self.run_task(&record, task))),
+            Effect::Host(effect) => self.run_on_host(effect),
+            Effect::Store(effect) => self.run_on_store(effect),
+            Effect::Publish(_) => None,
+        }
+    }
+
+    /// Does one of the slow effects. The ledger hears of it later.
+    pub(super) fn do_slow(&mut self, place: usize) {
+        // One thread makes all rounds, and waits for each to be applied.
+        let is_poll = |effect: &Effect| matches!(effect, Effect::Host(HostEffect::PollGpus { .. }));
+        if !(is_poll(&self.slow[place]) && self.has_round_pending()) {
+            let effect = self.slow.remove(place);
+            let outcome = self.carry_out(effect);
+            self.inbox.extend(outcome);
+        }
+    }
+
+    pub(super) fn has_round_pending(&self) -> bool {
+        self.inbox.iter().any(|event| matches!(event, Event::GpusPolled(_)))
+    }
+
+    /// Sends word of the watched processes that have ended.
+    pub(super) fn notice_exits(&mut self) {
+        let ended = self.watched.extract_if(.., |_, pid| !self.kernel.processes.contains_key(pid));
+        self.inbox.extend(ended.map(|(id, pid)| Event::ProcessEnded(id, pid)));
+    }
+
+    /// Runs until nothing more happens without time passing.
+    pub(super) fn settle(&mut self) {
+        while !self.is_down {
+            self.notice_exits();
+            if let Some(event) = self.inbox.pop_front() {
+                self.handle(event);
+            } else if !self.slow.is_empty() {
+                self.do_slow(0);
+            } else if self.ledger.next_tick().is_some_and(|at| at <= self.now.uptime) {
+                self.handle(Event::Tick);
+            } else {
+                return;
+            }
+        }
+    }
+
+    /// Lets time pass, with every tick on time.
+    pub(super) fn pass(&mut self, span: Duration) {
+        let end = self.now.uptime + span;
+        self.settle();
+        while let Some(at) = self.ledger.next_tick().filter(|at| *at <= end && !self.is_down) {
+            self.now = self.now.plus(at.saturating_sub(self.now.uptime));
+            self.settle();
+        }
+        self.now = self.now.plus(end.saturating_sub(self.now.uptime));
+    }
+
+    pub(super) fn round(&mut self, uncordon: Option<Ticket>) -> Box<GpuRound> {
+        let report = self.kernel.report(&self.kernel.gpus);
+        self.kernel.faults.clear();
+        Box::new(GpuRound { began: self.now.uptime, discovery: self.kernel.discovery(), report, uncordon })
+    }
+
+    /// With everything suspect.
+    pub(super) fn inspection(&self) -> Event {
+        let allocations = self.ledger.node().records().map(|record| record.id.clone()).collect();
+        Event::Inspected(Suspects { allocations, guards: vec![LOGINS.into()], hierarchy: true })
+    }
+
+    pub(super) fn ticket(&mut self) -> Ticket {
+        self.last_ticket += 1;
+        Ticket(self.last_ticket)
+    }
+
+    pub(super) fn application(&self, request: Request) -> Command {
+        let find = || {
+            let members = request.pids.iter().map(|pid| self.kernel.candidate(*pid)).collect::<Result<_, _>>()?;
+            let tie = request.tied_to_pid.map(|pid| self.kernel.candidate(pid)).transpose()?;
+            Ok(NamedProcesses { caller_cgroups: Vec::new(), members, tie })
+        };
+        Command::Allocate(Arc::new(Application { gpu_names: request.gpu_ids.clone(), processes: find(), request }))
+    }
+}
+
+fn is_slow(effect: &Effect) -> bool {
+    match effect {
+        Effect::Task(record, Task::JoinMembers) => !record.members.is_empty(),
+        Effect::Task(_, task) => {
+            use Task::{AskDriver, FindEscaped, Join, Kill, Launch, Terminate};
+            matches!(task, Join(_) | Launch { .. } | FindEscaped | Terminate | Kill | AskDriver(_))
+        }
+        Effect::Host(effect) => matches!(effect, HostEffect::PollGpus { .. } | HostEffect::LookUpUsers(_)),
+        Effect::Store(_) | Effect::Publish(_) => false,
+    }
+}
+
+pub(super) fn root() -> Caller {
+    Caller { owner: Owner::user(0, "root", Vec::new()), role: Role::Admin, pid: None }
+}
+
+pub(super) fn user(uid: u32) -> Caller {
+    Caller { owner: Owner::user(uid, &format!("user{uid}"), Vec::new()), role: Role::User, pid: None }
+}
+
+pub(super) fn scheduler() -> Caller {
+    Caller { owner: Owner::Client("scheduler".into()), role: Role::Schedule, pid: None }
+}
+
+pub(super) fn launch(digest: &str) -> Command {
+    Command::Launch {
+        launch: Arc::new(Launch::new(vec!["train".into()], "user1000")),
+        digest: digest.into(),
+        uid: 1000,
+    }
+}
+
+pub(super) fn attach(path: &str) -> Command {
+    Command::Attach { name: path.into(), path: path.into() }
+}

@@ -1,0 +1,38 @@
+//! Where the agent makes cgroups.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use super::{AllocationId, Cgroup, CgroupVersion, Request};
+
+/// The agent's folder in each hierarchy that it uses.
+#[derive(Clone, Debug)]
+pub(crate) struct CgroupLayout {
+    pub version: CgroupVersion,
+    /// Plain folders stand in for the kernel.
+    pub mock: bool,
+    /// In the hierarchy that fences devices.
+    pub hierarchy: PathBuf,
+    /// In those without limits that a job joins too.
+    pub trackers: Vec<PathBuf>,
+    pub cpu: Option<PathBuf>,
+    /// `cgroups.cpu_percent` caps all allocations together, so each joins `cpu`.
+    pub caps_cpu: bool,
+    pub memory: Option<PathBuf>,
+    /// The cgroups of `cgroups.guard`.
+    pub guards: Vec<PathBuf>,
+}
+
+impl CgroupLayout {
+    /// The cgroup that an allocation would get.
+    pub(crate) fn plan(&self, id: &AllocationId, request: &Request) -> Cgroup {
+        let own = |home: &PathBuf| home.join(id.as_str());
+        let cpu = self.cpu.as_ref().filter(|_| request.cpus.is_some() || self.caps_cpu).map(own);
+        let memory = self.memory.as_ref().filter(|_| request.memory_mib.is_some()).map(own);
+        let path = own(&self.hierarchy);
+        let all = self.trackers.iter().map(own).chain(cpu.clone()).chain(memory.clone());
+        // Controllers can share a mount.
+        let companions = Vec::from_iter(all.filter(|folder| *folder != path).collect::<BTreeSet<_>>());
+        Cgroup { version: self.version, mock: self.mock, path, companions, cpu, memory, attached: Vec::new() }
+    }
+}

@@ -1,0 +1,77 @@
+//! Who asks for allocations, and what they may do.
+
+use std::fmt;
+use std::sync::Arc;
+
+/// Who asked for an allocation. It is shown as `user:alice` or `client:scheduler-a`.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Owner {
+    User(User),
+    Client(Arc<str>),
+    /// A TCP caller without credentials. It can own nothing.
+    Anonymous,
+}
+
+/// A user of this host.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct User {
+    /// `None` in a record from the first release, until the name has been looked up.
+    pub uid: Option<u32>,
+    /// For people to read. It is the uid if no name was to be had.
+    pub name: Arc<str>,
+    pub groups: Vec<u32>,
+}
+
+/// What tells one owner from another.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum OwnerKey {
+    Uid(u32),
+    UserName(Arc<str>),
+    Client(Arc<str>),
+    Anonymous,
+}
+
+impl Owner {
+    pub(crate) fn user(uid: u32, name: &str, groups: Vec<u32>) -> Self {
+        Self::User(User { uid: Some(uid), name: name.into(), groups })
+    }
+
+    pub(crate) fn key(&self) -> OwnerKey {
+        match self {
+            Self::User(user) => user.uid.map_or_else(|| OwnerKey::UserName(user.name.clone()), OwnerKey::Uid),
+            Self::Client(name) => OwnerKey::Client(name.clone()),
+            Self::Anonymous => OwnerKey::Anonymous,
+        }
+    }
+
+    pub(crate) fn uid(&self) -> Option<u32> {
+        if let Self::User(user) = self { user.uid } else { None }
+    }
+
+    /// Users are the same if their uids are. Only where a uid is not known does the name decide.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::User(one), Self::User(other)) if one.uid.is_none() || other.uid.is_none() => one.name == other.name,
+            _ => self.key() == other.key(),
+        }
+    }
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::User(user) => write!(f, "user:{}", user.name),
+            Self::Client(name) => write!(f, "client:{name}"),
+            Self::Anonymous => f.write_str("an anonymous caller"),
+        }
+    }
+}
+
+/// What a caller may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Read,
+    User,
+    Schedule,
+    Admin,
+}
