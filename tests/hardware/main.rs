@@ -12,6 +12,7 @@ mod machine;
 mod mig;
 mod placement;
 mod report;
+mod stale;
 mod users;
 
 use machine::{Machine, UNKNOWN_UUID};

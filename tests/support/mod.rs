@@ -8,6 +8,7 @@ mod host;
 mod http;
 mod kernel;
 mod machine;
+mod users;
 
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,7 @@ pub use http::{Caller, free_port, minors};
 pub use kernel::can_open;
 pub use machine::{is_root, own_cgroup, skip};
 pub use serde_json::{Value, json};
+pub use users::{ALICE, BOB};
 
 /// Waits for a condition. The deadline is only there to end a test that has failed.
 #[track_caller]
