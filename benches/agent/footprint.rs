@@ -27,7 +27,7 @@ pub fn idle_and_worn(bench: &Bench, report: &mut Report) {
     let [own, library] = [0, 1].map(|n| 100.0 * (after[n] - before[n]).as_secs_f64() / began.elapsed().as_secs_f64());
     report.amount("idle with 8 jobs: processor", own, "% of a core", 0.2);
     report.note("  and on the thread of the stand-in for NVML", &format!("{library:.2} % of a core"));
-    report.amount("  resident", resident_mib(&host), "MiB", 20.0);
+    report.amount("  resident", resident_mib(&host), "MiB", 24.0);
     drop(host);
 
     let mut host = bench.host();

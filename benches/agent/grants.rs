@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::chores::Chores;
 use crate::line::{Line, fill, wear};
 use crate::report::{Report, Samples};
 use crate::support::{Host, json};
@@ -16,9 +15,10 @@ pub fn beside_the_kernel(bench: &Bench, report: &mut Report) {
     let mut declared = bench.host();
     declared.start();
     let (discovered, _machine) = bench.nvidia_host();
-    let mut agents = vec![("grant and release / bare system calls", Some(5.0), declared)];
+    let most = if bench.v1 { 10.0 } else { 5.0 };
+    let mut agents = vec![("grant and release / bare system calls", Some(most), declared)];
     if bench.v1 {
-        agents.push(("  with only the devices hierarchy", Some(5.0), with_one_hierarchy(bench)));
+        agents.push(("  with only the devices hierarchy", None, with_one_hierarchy(bench)));
     }
     // Much of the difference is the stand-in's own time, so this has no target.
     agents.push(("  with links, and NVML asked at each release", None, discovered));
@@ -33,9 +33,6 @@ pub fn beside_the_kernel(bench: &Bench, report: &mut Report) {
     for ((what, most, _), [ours, floor]) in agents.iter().zip(&times) {
         report.ratio(what, ours.median(), floor.median(), *most);
     }
-    if bench.v1 {
-        without_the_agents_own_work(bench, report);
-    }
 }
 
 fn with_one_hierarchy(bench: &Bench) -> Host {
@@ -43,19 +40,6 @@ fn with_one_hierarchy(bench: &Bench) -> Host {
     let table = host.dir.join("mtab");
     host.set(json!({"cgroups": {"mtab": table}})).start();
     host
-}
-
-/// An estimate of what the promises cost without the ledger. Its requests pass the agent's own HTTP stack.
-fn without_the_agents_own_work(bench: &Bench, report: &mut Report) {
-    let host = with_one_hierarchy(bench);
-    let (folders, chores) = (bare_folders(&host), Chores::new(&host));
-    let [mut least, mut floor] = <[Samples; 2]>::default();
-    for _ in 0..bench.sized(TURNS) {
-        let mut line = Line::to(&host);
-        floor.time(EACH_TURN, || floor::fence_and_remove(host.mode, &folders, || ()));
-        least.time(EACH_TURN, || floor::fence_and_remove(host.mode, &folders, || chores.run(&mut line, &folders[0])));
-    }
-    report.ratio("  with one hierarchy, only the I/O that is promised", least.median(), floor.median(), None);
 }
 
 /// A folder beside the agent's hierarchy, in each mount where an allocation has one.

@@ -7,7 +7,6 @@ mod machine;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
-mod chores;
 mod floor;
 mod footprint;
 mod grants;

@@ -19,10 +19,10 @@ pub fn inside_a_fence(bench: &Bench, report: &mut Report) {
     // The last GPUs come last in the rules too.
     let allocation = host.grant("job", json!({"gpu_ids": ["6", "7"]}));
     assert_eq!(host.reachable(&allocation, &["195:5", "195:7"]), ["195:7"]);
-    let door = host.root.join("job/cgroup.procs");
+    let join_file = host.root.join("job/cgroup.procs");
     // No device opens faster than /dev/null, so none shows the fence's share more.
     for (what, device) in [("a granted GPU", "195:7"), ("/dev/null", "1:3")] {
-        let (mut inside, mut outside) = (opener(&host, device, Some(&door)), opener(&host, device, None));
+        let (mut inside, mut outside) = (opener(&host, device, Some(&join_file)), opener(&host, device, None));
         let mut times: [Samples; 2] = Default::default();
         for _ in 0..bench.sized(TURNS) {
             times[0].add(inside());
@@ -33,13 +33,13 @@ pub fn inside_a_fence(bench: &Bench, report: &mut Report) {
 }
 
 /// Starts a child, and returns a way to have it time one turn.
-fn opener(host: &Host, device: &str, door: Option<&Path>) -> impl FnMut() -> Duration + use<> {
+fn opener(host: &Host, device: &str, join_file: Option<&Path>) -> impl FnMut() -> Duration + use<> {
     let mut command = Command::new(std::env::current_exe().unwrap());
     let mut child =
         command.arg("--open").arg(host.node(device)).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let (mut orders, mut answers) = (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()).lines());
     let pid = host.adopt(child);
-    door.inspect(|door| fs::write(door, pid.to_string()).unwrap());
+    join_file.inspect(|join_file| fs::write(join_file, pid.to_string()).unwrap());
     move || {
         orders.write_all(b"\n").unwrap();
         Duration::from_nanos(answers.next().unwrap().unwrap().parse().unwrap())

@@ -20,9 +20,9 @@ pub fn under_load(bench: &Bench, report: &mut Report) {
     machine.set("driver", "hang *");
     eventually("NVML to hang", || troubled.warnings().contains(&"nvml_unavailable".into()));
 
-    let (mut beside_a_stranger, mut under_load) = Default::default();
+    let (mut beside_other_work, mut under_load) = Default::default();
     for _ in 0..bench.sized(TURNS) {
-        read(&calm, &mut beside_a_stranger, std::hint::spin_loop);
+        read(&calm, &mut beside_other_work, std::hint::spin_loop);
         let (mut grants, mut waits) = (Line::to(&troubled), Line::to(&troubled));
         std::thread::scope(|scope| {
             // It is answered after the release timeout, which is longer than a turn.
@@ -30,11 +30,11 @@ pub fn under_load(bench: &Bench, report: &mut Report) {
             read(&troubled, &mut under_load, || grants.grant_and_release());
         });
     }
-    let what = "p99 of GET /v1/node under load / beside a busy stranger";
-    report.ratio(what, under_load.percentile(99), beside_a_stranger.percentile(99), 3.0);
+    let what = "p99 of GET /v1/node under load / beside another busy process";
+    report.ratio(what, under_load.percentile(99), beside_other_work.percentile(99), 3.0);
     for percent in [90, 50] {
         let what = format!("  p{percent}");
-        report.ratio(&what, under_load.percentile(percent), beside_a_stranger.percentile(percent), None);
+        report.ratio(&what, under_load.percentile(percent), beside_other_work.percentile(percent), None);
     }
 }
 

@@ -7,9 +7,9 @@ use std::path::{Component, Path, PathBuf};
 use std::time::Instant;
 
 use crate::gpu::Hardware;
-use crate::model::{DevicePolicy, Discovery, Gpu};
+use crate::model::{DevicePolicy, Discovery, Gpu, Inventory, KnownGpu};
 use crate::rules::list::{RuleList, Rules};
-use crate::{config, scratch, untidy};
+use crate::{config, format, scratch, untidy};
 
 /// The card that `fuzz/nvml.txt` describes, with two slices.
 const DIVIDED_CARD: &str = "
@@ -33,50 +33,51 @@ pub(crate) fn check_mig(input: &[u8]) {
 fn check_host(packed: &str, nvml_library: Option<PathBuf>) {
     let settings = config::Gpus { host_root: scratch("host"), nvml_library, ..config::Gpus::default() };
     let files = unpack(&settings.host_root, packed);
-    let Some((inventory, summary)) = look(&settings) else { return };
-    check_inventory(&inventory);
+    let Some((discovery, summary)) = poll(&settings) else { return };
+    check_discovery(&discovery);
 
     for (file, text) in files {
         fs::write(file, untidy(text.as_bytes()).to_ascii_uppercase()).unwrap();
     }
-    if let Some((_, again)) = look(&settings) {
+    if let Some((_, again)) = poll(&settings) {
         assert_eq!(again, summary, "untidy");
     }
 }
 
-/// The inventory, and all of it and of the readings that is not free text. `None` if it took so
+/// The discovery, and all of it and of the readings that is not free text. `None` if it took so
 /// long that discovery may have given up on a source.
-fn look(settings: &config::Gpus) -> Option<(Discovery, String)> {
+fn poll(settings: &config::Gpus) -> Option<(Discovery, String)> {
     let hardware = Hardware::new(settings).unwrap();
     // NVML is then closed before the next look opens it.
     hardware.hold_driver(false);
     let started = Instant::now();
-    let inventory = hardware.discover();
+    let discovery = hardware.discover();
     // Without nodes, so that this machine's processes are not searched for them.
-    let gpus: Vec<Gpu> = inventory.gpus.iter().map(|gpu| Gpu { devices: Vec::new(), ..gpu.clone() }).collect();
+    let gpus: Vec<Gpu> = discovery.gpus.iter().map(|gpu| Gpu { devices: Vec::new(), ..gpu.clone() }).collect();
     let readings = hardware.read(&gpus);
-    let rows = inventory.gpus.iter().map(|gpu| (Gpu { model: None, ..gpu.clone() }, &readings[&gpu.id]));
-    let summary = format!("{:?}", (rows.collect::<Vec<_>>(), &inventory.classes, &inventory.driver_version));
-    (started.elapsed().as_secs() < 1).then(|| (inventory, summary.to_ascii_lowercase()))
+    let rows = discovery.gpus.iter().map(|gpu| (Gpu { model: None, ..gpu.clone() }, &readings[&gpu.id]));
+    let summary = format!("{:?}", (rows.collect::<Vec<_>>(), &discovery.classes, &discovery.driver_version));
+    (started.elapsed().as_secs() < 1).then(|| (discovery, summary.to_ascii_lowercase()))
 }
 
-fn check_inventory(inventory: &Discovery) {
+fn check_discovery(discovery: &Discovery) {
     let (mut ids, mut owners) = (BTreeSet::new(), BTreeMap::new());
-    for gpu in &inventory.gpus {
+    for gpu in &discovery.gpus {
         // A request may name a GPU in any letter case.
         assert!(ids.insert(gpu.id.as_str().to_ascii_lowercase()), "two GPUs are {}", gpu.id);
         assert!(!gpu.id.as_str().is_empty() && !gpu.devices.is_empty(), "{gpu:?}");
-        let stored = serde_json::to_string(gpu).unwrap();
-        assert_eq!(serde_json::from_str::<Gpu>(&stored).ok().as_ref(), Some(gpu), "the store would be damaged");
+        let known = Inventory { gpus: vec![KnownGpu::new(gpu.clone())], ..Inventory::default() };
+        let stored = format::inventory_from_json(format::inventory_to_json(&known).unwrap().as_bytes());
+        assert_eq!(stored.ok(), Some(known), "the store would be damaged");
         let package = gpu.parent.as_ref().unwrap_or(&gpu.id);
         for node in &gpu.devices {
             assert_eq!(*owners.entry(node).or_insert(package), package, "two packages have {node}");
-            assert!(!inventory.shared_devices.contains(node), "{node} is shared");
+            assert!(!discovery.shared_devices.contains(node), "{node} is shared");
         }
     }
 
-    let Some(first) = inventory.gpus.first() else { return };
-    let policy = DevicePolicy { classes: &inventory.classes, granted: first.devices.iter().copied().collect() };
+    let Some(first) = discovery.gpus.first() else { return };
+    let policy = DevicePolicy { classes: &discovery.classes, granted: first.devices.iter().copied().collect() };
     let fence = RuleList { allow_by_default: false, exceptions: Rules::everything(&policy) };
     for node in owners.into_keys() {
         assert_eq!(fence.access(*node) != 0, first.devices.contains(node), "{node}, to a job with {}", first.id);

@@ -5,6 +5,9 @@
 #![no_main]
 
 #[allow(dead_code, unused_imports, reason = "the binary uses the rest")]
+#[path = "../../src/format/mod.rs"]
+mod format;
+#[allow(dead_code, unused_imports, reason = "the binary uses the rest")]
 #[path = "../../src/gpu/mod.rs"]
 mod gpu;
 #[allow(dead_code, unused_imports, reason = "the binary uses the rest")]

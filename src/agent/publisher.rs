@@ -46,7 +46,7 @@ impl Publisher {
             *snapshot = Arc::new(new);
             snapshot.revision != old.revision
         });
-        let mut for_log = Vec::new();
+        let (is_start, mut for_log) = (notices.iter().any(|notice| matches!(notice, Notice::Ready)), Vec::new());
         for notice in notices {
             match notice {
                 Notice::Reply(ticket, answer) => self.agent.replies.deliver(ticket, answer),
@@ -55,8 +55,12 @@ impl Publisher {
         }
         for_log.iter().for_each(log);
         for change in &changes {
-            if let Change::Allocation(record) = change {
-                log_phase(record, old.node.record(&record.id).map(|was| was.phase()));
+            match change {
+                Change::Allocation(record) if is_start && record.phase() != Phase::Released => {
+                    tracing::info!(allocation = %record.id, state = %record.phase(), "recovered");
+                }
+                Change::Allocation(record) => log_phase(record, old.node.record(&record.id).map(|was| was.phase())),
+                _ => {}
             }
         }
     }

@@ -30,50 +30,50 @@ impl Connections {
         Arc::new(Self { pools: Mutex::default(), serial: AtomicU64::new(0), descriptors })
     }
 
-    pub(super) fn admit(self: &Arc<Self>, pool: Pool) -> Arc<Seat> {
-        let seat = Seat {
+    pub(super) fn admit(self: &Arc<Self>, pool: Pool) -> Arc<Slot> {
+        let slot = Slot {
             all: self.clone(),
             pool: Mutex::new(pool.clone()),
             serial: self.serial.fetch_add(1, Ordering::Relaxed),
             closed: Arc::default(),
         };
-        self.enter(pool, &seat);
-        Arc::new(seat)
+        self.enter(pool, &slot);
+        Arc::new(slot)
     }
 
-    fn enter(&self, pool: Pool, seat: &Seat) {
+    fn enter(&self, pool: Pool, slot: &Slot) {
         let most = match pool {
             // Enough to wait on each allocation that the caller can have.
             Pool::Local(0) | Pool::Client(_) => 4608,
             Pool::Local(_) | Pool::Anonymous => 512,
         };
         let mut pools = self.pools.lock().expect("no panic is survived");
-        let seats = pools.entry(pool).or_default();
-        if seats.len() >= most.min(self.descriptors / 4)
-            && let Some((_, oldest)) = seats.pop_first()
+        let slots = pools.entry(pool).or_default();
+        if slots.len() >= most.min(self.descriptors / 4)
+            && let Some((_, oldest)) = slots.pop_first()
         {
             oldest.notify_one();
         }
-        seats.insert(seat.serial, seat.closed.clone());
+        slots.insert(slot.serial, slot.closed.clone());
     }
 
     fn leave(&self, pool: &Pool, serial: u64) {
         let mut pools = self.pools.lock().expect("no panic is survived");
-        if pools.get_mut(pool).is_some_and(|seats| seats.remove(&serial).is_some() && seats.is_empty()) {
+        if pools.get_mut(pool).is_some_and(|slots| slots.remove(&serial).is_some() && slots.is_empty()) {
             pools.remove(pool);
         }
     }
 }
 
 /// One connection's place in a pool.
-pub(super) struct Seat {
+pub(super) struct Slot {
     all: Arc<Connections>,
     pool: Mutex<Pool>,
     serial: u64,
     closed: Arc<Notify>,
 }
 
-impl Seat {
+impl Slot {
     /// Moves a connection out of the shared pool once it has shown who it is.
     pub(super) fn claim(&self, owner: &Owner) {
         let mut pool = self.pool.lock().expect("no panic is survived");
@@ -84,12 +84,12 @@ impl Seat {
         }
     }
 
-    pub(super) async fn taken(&self) {
+    pub(super) async fn evicted(&self) {
         self.closed.notified().await;
     }
 }
 
-impl Drop for Seat {
+impl Drop for Slot {
     fn drop(&mut self) {
         self.all.leave(&self.pool.lock().expect("no panic is survived"), self.serial);
     }

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 
 use super::Api;
 use super::access::Peer;
-use super::connections::Seat;
+use super::connections::Slot;
 use super::listen::PATIENCE;
 use crate::agent::{Agent, Caller};
 use crate::model::{Code, Refusal};
@@ -36,9 +36,9 @@ impl FromRequestParts<Arc<Api>> for Call {
         if !parts.method.is_safe() && parts.headers.contains_key(header::ORIGIN) {
             return Err(Code::Forbidden.because("a write with an Origin header is refused"));
         }
-        let (peer, seat) = parts.extensions.get::<(Peer, Arc<Seat>)>().expect("each connection has a peer");
+        let (peer, slot) = parts.extensions.get::<(Peer, Arc<Slot>)>().expect("each connection has a peer");
         let caller = api.access().caller(peer, parts).await?;
-        seat.claim(&caller.owner);
+        slot.claim(&caller.owner);
         Ok(Self { agent: api.agent()?.clone(), caller })
     }
 }
@@ -62,7 +62,7 @@ impl<T: DeserializeOwned> FromRequestParts<Arc<Api>> for Query<T> {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, _: &Arc<Api>) -> Result<Self, Refusal> {
-        strictly(serde_html_form::Deserializer::from_bytes(parts.uri.query().unwrap_or("").as_bytes())).map(Self)
+        parse_strictly(serde_html_form::Deserializer::from_bytes(parts.uri.query().unwrap_or("").as_bytes())).map(Self)
     }
 }
 
@@ -81,7 +81,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Body<T> {
             text => text,
         };
         let mut json = serde_json::Deserializer::from_slice(text);
-        let value = strictly(&mut json)?;
+        let value = parse_strictly(&mut json)?;
         json.end().map(|()| Self(value)).map_err(invalid)
     }
 }
@@ -106,7 +106,7 @@ fn too_large(rest: axum::body::Body) -> Refusal {
 }
 
 /// Refuses unknown fields. The types themselves accept them, since clients read them in answers.
-fn strictly<'de, T: DeserializeOwned>(input: impl Deserializer<'de>) -> Result<T, Refusal> {
+fn parse_strictly<'de, T: DeserializeOwned>(input: impl Deserializer<'de>) -> Result<T, Refusal> {
     let mut unknown = None;
     let mut note = |path: serde_ignored::Path<'_>| unknown = Some(path.to_string());
     let value = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(input, &mut note));

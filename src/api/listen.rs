@@ -20,7 +20,7 @@ use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio_io_timeout::TimeoutWriter;
 
 use super::access::{self, Peer};
-use super::connections::{Connections, Pool, Seat};
+use super::connections::{Connections, Pool, Slot};
 use super::{Api, routes};
 
 /// For a handshake, for the next request's headers, and for its body.
@@ -91,35 +91,35 @@ impl Server {
             let Some((stream, _)) = accepted(listener.accept().await).await else { continue };
             let Ok(peer) = stream.peer_cred() else { continue };
             let _ = setsockopt(&stream, sockopt::SndBuf, &UNIX_SEND_BUFFER);
-            let seat = self.connections.admit(Pool::Local(peer.uid()));
-            spawn_seated(seat.clone(), self.clone().converse(stream, Peer::Local(peer), seat));
+            let slot = self.connections.admit(Pool::Local(peer.uid()));
+            spawn_until_evicted(slot.clone(), self.clone().serve_http(stream, Peer::Local(peer), slot));
         }
     }
 
     async fn accept_tcp(self, listener: TcpListener) {
         loop {
             let Some((stream, _)) = accepted(listener.accept().await).await else { continue };
-            let seat = self.connections.admit(Pool::Anonymous);
-            spawn_seated(seat.clone(), self.clone().greet(stream, seat));
+            let slot = self.connections.admit(Pool::Anonymous);
+            spawn_until_evicted(slot.clone(), self.clone().handshake(stream, slot));
         }
     }
 
-    async fn greet(self, stream: TcpStream, seat: Arc<Seat>) {
+    async fn handshake(self, stream: TcpStream, slot: Arc<Slot>) {
         let _ = stream.set_nodelay(true);
         let _ = setsockopt(&stream, sockopt::SndBuf, &TCP_SEND_BUFFER);
         let access = self.api.access();
         let peer = |names: Vec<String>| Peer::Remote { names: names.into(), verified_by: access.client_cas.clone() };
-        let Some(tls) = &access.tls else { return self.converse(stream, peer(Vec::new()), seat).await };
+        let Some(tls) = &access.tls else { return self.serve_http(stream, peer(Vec::new()), slot).await };
         let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await else { return };
         let names = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).map(access::names);
-        self.converse(stream, peer(names.unwrap_or_default()), seat).await;
+        self.serve_http(stream, peer(names.unwrap_or_default()), slot).await;
     }
 
-    async fn converse(self, stream: impl AsyncRead + AsyncWrite + Send + 'static, peer: Peer, seat: Arc<Seat>) {
+    async fn serve_http(self, stream: impl AsyncRead + AsyncWrite + Send + 'static, peer: Peer, slot: Arc<Slot>) {
         let mut stream = TimeoutWriter::new(stream);
         stream.set_timeout(Some(READER_TIMEOUT));
         let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
-            request.extensions_mut().insert((peer.clone(), seat.clone()));
+            request.extensions_mut().insert((peer.clone(), slot.clone()));
             routes::counted(self.api.clone(), self.router.clone(), request)
         });
         let mut http = http1::Builder::new();
@@ -129,11 +129,11 @@ impl Server {
     }
 }
 
-fn spawn_seated(seat: Arc<Seat>, conversation: impl Future<Output = ()> + Send + 'static) {
+fn spawn_until_evicted(slot: Arc<Slot>, connection: impl Future<Output = ()> + Send + 'static) {
     tokio::spawn(async move {
         tokio::select! {
-            () = conversation => {}
-            () = seat.taken() => {}
+            () = connection => {}
+            () = slot.evicted() => {}
         }
     });
 }

@@ -47,7 +47,7 @@ impl Allocate {
             ..request
         };
         let is_repeat = cgroup.is_some() && when_ready(|| client.allocation(&id)).is_ok();
-        let mut allocation = queue::obtain(&client, &id, &request)?;
+        let mut allocation = queue::wait_for_grant(&client, &id, &request)?;
         if let Some(cgroup) = cgroup {
             allocation = client.attach(&id, &cgroup).inspect_err(|_| {
                 if !is_repeat {

@@ -64,7 +64,7 @@ pub(super) fn print(
         };
         offset += bytes.len() as u64;
         if out.is_terminal() {
-            out.write_all(harmless(&mut unfinished, bytes).as_bytes())?;
+            out.write_all(printable(&mut unfinished, bytes).as_bytes())?;
         } else {
             out.write_all(bytes)?;
         }
@@ -73,7 +73,7 @@ pub(super) fn print(
 }
 
 /// Keeps lines, tabs and progress bars. `unfinished` carries a character that is split between two reads.
-fn harmless(unfinished: &mut Vec<u8>, bytes: &[u8]) -> String {
+fn printable(unfinished: &mut Vec<u8>, bytes: &[u8]) -> String {
     unfinished.extend(bytes);
     let tail = unfinished.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
     let whole: Vec<u8> = unfinished.drain(..unfinished.len() - tail).collect();
@@ -88,7 +88,7 @@ mod tests {
     #[test]
     fn a_terminal_gets_no_escape_sequence_and_no_split_character() {
         let mut unfinished = Vec::new();
-        assert_eq!(harmless(&mut unfinished, b"\x1b[2J\t1%\r\n\xc3"), "\\u{1b}[2J\t1%\r\n");
-        assert_eq!(harmless(&mut unfinished, b"\xa9\xff."), "é\u{fffd}.");
+        assert_eq!(printable(&mut unfinished, b"\x1b[2J\t1%\r\n\xc3"), "\\u{1b}[2J\t1%\r\n");
+        assert_eq!(printable(&mut unfinished, b"\xa9\xff."), "é\u{fffd}.");
     }
 }

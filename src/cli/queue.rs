@@ -11,7 +11,7 @@ use crate::client::{self, Client};
 use crate::wire::{self, Allocation, AllocationFilter, AllocationId, Request, State};
 
 /// Asks, and returns the allocation once it is active. While it waits, it says why.
-pub(super) fn obtain(client: &Client, id: &AllocationId, request: &Request) -> Result<Allocation> {
+pub(super) fn wait_for_grant(client: &Client, id: &AllocationId, request: &Request) -> Result<Allocation> {
     let mut allocation = when_ready(|| client.allocate(id, request))?;
     let mut told = String::new();
     while allocation.state == State::Queued {

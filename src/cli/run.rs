@@ -57,7 +57,7 @@ impl Run {
         } else {
             Request { pids: vec![pid], release_when_empty: true, ..request }
         };
-        let allocation = queue::obtain(&client, &id, &request)?;
+        let allocation = queue::wait_for_grant(&client, &id, &request)?;
         let fence = allocation.cgroup.as_ref().filter(|_| allocation.enforced.devices);
         if joins_itself {
             let address = client.address().to_owned();

@@ -147,7 +147,7 @@ async fn shut_down(agent: Agent) {
     }
 }
 
-/// Only an answer from the owner of state counts as a sign of life.
+/// Only an answer from the ledger counts as a sign of life.
 async fn feed_watchdog(agent: Agent) {
     let Some(timeout) = sd_notify::watchdog_enabled() else { return };
     loop {

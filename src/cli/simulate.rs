@@ -12,7 +12,7 @@ use nix::unistd::geteuid;
 use super::{connect, output};
 use crate::agent;
 use crate::config::{Config, VersionChoice};
-use crate::fence::trial::Ground;
+use crate::fence::trial::HostCgroups;
 use crate::process;
 
 const ROOTS_FOLDER: &str = "/run/gpufence-sim";
@@ -45,7 +45,7 @@ pub(super) fn invent_gpus(settings: &mut Config, count: u32) -> Result<()> {
 /// The report is to be unpacked at `gpus.host_root`. Its device numbers are another host's, so no real fence
 /// may be made of them.
 pub(super) fn use_report(settings: &mut Config) -> Result<()> {
-    let has_mock = Ground::find(&settings.cgroups).is_ok_and(|mounts| !mounts.is_enforcing());
+    let has_mock = HostCgroups::find(&settings.cgroups).is_ok_and(|mounts| !mounts.is_enforcing());
     fill_in(settings, !has_mock)?;
     agent::make_state_folder(&settings.state_dir())?;
     (settings.gpus.host_root, settings.gpus.nvml_library) = (settings.state_dir().join("report"), None);

@@ -4,7 +4,7 @@ use nix::unistd::geteuid;
 
 use super::{Findings, Running, listed, logins, warnings};
 use crate::config::Cgroups;
-use crate::fence::trial::Ground;
+use crate::fence::trial::HostCgroups;
 use crate::model::Discovery;
 use crate::wire::{Access, AllocationFilter, Code, Origin, State, word};
 
@@ -12,37 +12,37 @@ const OTHERS_RULE: &str = "remove that rule (a unit's DevicePolicy= or DeviceAll
     or set cgroups.hierarchy to a place outside it";
 
 pub(super) fn check(findings: &mut Findings, settings: &Cgroups, discovery: &Discovery, agent: Option<&Running>) {
-    let ground = mounts(findings, settings);
+    let host_cgroups = mounts(findings, settings);
     if geteuid().is_root() {
         findings.ok("privileges", "running as root");
     } else {
         findings.fail("privileges", "only root can make and probe fences", "sudo gpufence doctor");
     }
-    let Some(ground) = ground.filter(|_| geteuid().is_root()) else {
+    let Some(host_cgroups) = host_cgroups.filter(|_| geteuid().is_root()) else {
         return findings.skip("fence", "it takes root and a real cgroup mount to try one");
     };
-    trial(findings, &ground, discovery);
+    trial(findings, &host_cgroups, discovery);
     if let Some(agent) = agent
         && let Err(error) = allocations(findings, agent)
     {
         findings.fail("allocations", error, warnings::SEE_THE_LOG);
     }
     let denied = &discovery.classes.gpu_nodes - &discovery.classes.desktop_nodes;
-    logins::check(findings, &ground, settings, agent, &denied);
+    logins::check(findings, &host_cgroups, settings, agent, &denied);
 }
 
-fn mounts(findings: &mut Findings, settings: &Cgroups) -> Option<Ground> {
+fn mounts(findings: &mut Findings, settings: &Cgroups) -> Option<HostCgroups> {
     let fix =
         "mount cgroup2, or the v1 devices controller, below /sys/fs/cgroup; check cgroups.mtab and cgroups.version";
-    let ground = Ground::find(settings).map_err(|error| findings.fail("cgroups", error, fix)).ok()?;
-    let mount = ground.mount().display();
-    if !ground.is_enforcing() {
+    let host_cgroups = HostCgroups::find(settings).map_err(|error| findings.fail("cgroups", error, fix)).ok()?;
+    let mount = host_cgroups.mount().display();
+    if !host_cgroups.is_enforcing() {
         let detail = format!("{mount} is a plain folder, so the kernel denies nothing");
         findings.fail("cgroups", detail, "remove cgroups.mtab from the settings");
         return None;
     }
-    findings.ok("cgroups", format_args!("{} at {mount}", word(ground.version())));
-    match ground.missing_controllers().as_slice() {
+    findings.ok("cgroups", format_args!("{} at {mount}", word(host_cgroups.version())));
+    match host_cgroups.missing_controllers().as_slice() {
         [] => findings.ok("controllers", "cpu and memory are there"),
         missing => findings.warn(
             "controllers",
@@ -50,13 +50,13 @@ fn mounts(findings: &mut Findings, settings: &Cgroups) -> Option<Ground> {
             "mount it or have it delegated, and look for cgroup_disable= in /proc/cmdline",
         ),
     }
-    Some(ground)
+    Some(host_cgroups)
 }
 
-fn trial(findings: &mut Findings, ground: &Ground, discovery: &Discovery) {
+fn trial(findings: &mut Findings, host_cgroups: &HostCgroups, discovery: &Discovery) {
     let fix = "run on Linux 4.18 or later with CONFIG_CGROUP_DEVICE or CONFIG_CGROUP_BPF, with the cgroup mount \
         writable, and with CAP_SYS_ADMIN and CAP_MKNOD";
-    let outcome = match ground.try_fence(&discovery.classes, &discovery.shared_devices) {
+    let outcome = match host_cgroups.try_fence(&discovery.classes, &discovery.shared_devices) {
         Ok(outcome) => outcome,
         Err(error) => return findings.fail("fence", error, fix),
     };

@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use super::{Findings, Running, listed};
 use crate::config::{CgroupName, Cgroups};
-use crate::fence::trial::Ground;
+use crate::fence::trial::HostCgroups;
 use crate::model::DeviceNumber;
 use crate::process::sessions::{self, Login};
 use crate::wire::AllocationFilter;
@@ -23,40 +23,40 @@ const RESTART: &str = "start the agent with these settings: systemctl restart gp
 /// `denied` has the GPU nodes that a guard must deny.
 pub(super) fn check(
     findings: &mut Findings,
-    ground: &Ground,
+    host_cgroups: &HostCgroups,
     settings: &Cgroups,
     agent: Option<&Running>,
     denied: &BTreeSet<DeviceNumber>,
 ) {
-    let places = match outside_allocations(ground, settings, agent) {
+    let places = match outside_allocations(host_cgroups, settings, agent) {
         Ok(places) => places,
         Err(error) => return findings.warn("logins", error, "mount /proc, and run doctor again"),
     };
     if settings.guard.is_empty() {
         let mut wanted: BTreeSet<&Path> = places.keys().filter_map(|cgroup| to_guard(cgroup)).collect();
-        if wanted.is_empty() || ground.mount().join(USER_SLICE).is_dir() {
+        if wanted.is_empty() || host_cgroups.mount().join(USER_SLICE).is_dir() {
             wanted.insert(Path::new(USER_SLICE));
         }
         let fix = format!("set cgroups.guard = {:?}, and restart the agent", Vec::from_iter(wanted));
         return findings.warn("logins", "there is no guard, so a login can open any GPU without asking", &fix);
     }
-    guards(findings, ground, settings, denied);
-    live_logins(findings, ground, settings, &places, denied);
+    guards(findings, host_cgroups, settings, denied);
+    live_logins(findings, host_cgroups, settings, &places, denied);
 }
 
-fn guards(findings: &mut Findings, ground: &Ground, settings: &Cgroups, denied: &BTreeSet<DeviceNumber>) {
-    let user_slice = ground.mount().join(USER_SLICE);
-    if user_slice.is_dir() && !settings.guard.iter().any(|name| name.below(ground.mount()) == user_slice) {
+fn guards(findings: &mut Findings, host_cgroups: &HostCgroups, settings: &Cgroups, denied: &BTreeSet<DeviceNumber>) {
+    let user_slice = host_cgroups.mount().join(USER_SLICE);
+    if user_slice.is_dir() && !settings.guard.iter().any(|name| name.below(host_cgroups.mount()) == user_slice) {
         let detail = format!("{USER_SLICE}, where logins run, is not guarded as a whole");
         findings.warn("logins", detail, &add_guard(Path::new(USER_SLICE)));
     }
     for name in &settings.guard {
-        if !name.below(ground.mount()).is_dir() {
+        if !name.below(host_cgroups.mount()).is_dir() {
             let fix = "check the name in cgroups.guard; the agent guards it once it is there";
             findings.warn("logins", format_args!("the guarded cgroup {name} is not there"), fix);
             continue;
         }
-        match ground.opens(name, denied) {
+        match host_cgroups.opens(name, denied) {
             Ok(open) if open.is_empty() => findings.ok("logins", format_args!("{name} can open no GPU")),
             Ok(open) => findings.fail(
                 "logins",
@@ -70,7 +70,7 @@ fn guards(findings: &mut Findings, ground: &Ground, settings: &Cgroups, denied: 
 
 fn live_logins(
     findings: &mut Findings,
-    ground: &Ground,
+    host_cgroups: &HostCgroups,
     settings: &Cgroups,
     places: &BTreeMap<PathBuf, Vec<Login>>,
     denied: &BTreeSet<DeviceNumber>,
@@ -87,7 +87,7 @@ fn live_logins(
                 systemd: Delegate=devices in its unit), log in again, and add that cgroup to cgroups.guard"
                 .to_owned(),
         };
-        match opens(ground, cgroup, denied) {
+        match opens(host_cgroups, cgroup, denied) {
             Ok(open) if open.is_empty() => proved.push(cgroup.display()),
             Ok(open) if TIMED_JOBS.iter().any(|service| cgroup.ends_with(service)) => {
                 let detail = format!("users' scheduled jobs in {} can open {}", cgroup.display(), listed(open));
@@ -95,7 +95,7 @@ fn live_logins(
             }
             Ok(open) => findings.fail("logins", format_args!("{who} can open {} without asking", listed(open)), &fix),
             // They have logged out meanwhile.
-            Err(_) if !logins.iter().any(|login| login.is_still_there(ground.version())) => {}
+            Err(_) if !logins.iter().any(|login| login.is_still_there(host_cgroups.version())) => {}
             Err(error) => findings.warn("logins", format_args!("cannot probe {who}: {error:#}"), "run doctor again"),
         }
     }
@@ -108,17 +108,17 @@ fn live_logins(
 
 /// The processes of live logins by their cgroup, less those that an allocation fences.
 fn outside_allocations(
-    ground: &Ground,
+    host_cgroups: &HostCgroups,
     settings: &Cgroups,
     agent: Option<&Running>,
 ) -> Result<BTreeMap<PathBuf, Vec<Login>>> {
-    let logins = sessions::logins(ground.version())?;
+    let logins = sessions::logins(host_cgroups.version())?;
     let mut fenced = vec![settings.hierarchy().below(Path::new("/"))];
     // An agent that does not answer has failed an earlier check.
     let live = agent.and_then(|agent| agent.client.allocations(&AllocationFilter::default()).ok());
     for cgroup in live.into_iter().flat_map(|live| live.allocations).filter_map(|allocation| allocation.cgroup) {
         // It may have been made under other settings.
-        fenced.extend(cgroup.path.strip_prefix(ground.mount()).map(|own| Path::new("/").join(own)));
+        fenced.extend(cgroup.path.strip_prefix(host_cgroups.mount()).map(|own| Path::new("/").join(own)));
         fenced.extend(cgroup.attached.into_iter().map(PathBuf::from));
     }
     let mut places: BTreeMap<PathBuf, Vec<Login>> = BTreeMap::new();
@@ -128,11 +128,11 @@ fn outside_allocations(
     Ok(places)
 }
 
-fn opens(ground: &Ground, cgroup: &Path, denied: &BTreeSet<DeviceNumber>) -> Result<BTreeSet<DeviceNumber>> {
+fn opens(host_cgroups: &HostCgroups, cgroup: &Path, denied: &BTreeSet<DeviceNumber>) -> Result<BTreeSet<DeviceNumber>> {
     if cgroup == Path::new("/") {
         return Ok(denied.clone());
     }
-    ground.opens(&cgroup.to_string_lossy().parse::<CgroupName>()?, denied)
+    host_cgroups.opens(&cgroup.to_string_lossy().parse::<CgroupName>()?, denied)
 }
 
 /// What to put into `cgroups.guard`, so that later logins in the same place are guarded too.

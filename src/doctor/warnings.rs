@@ -37,6 +37,9 @@ pub(super) fn explain(findings: &mut Findings, warnings: &[Warning]) {
                 ("agent", Fail, "make room in state_dir and let root write there; the agent retries")
             }
             "store_corrupt" => ("agent", Warn, "set again any cordons that were lost; a restart clears this warning"),
+            "store_row_damaged" => ("agent", Warn, "check the queue and the cordons; a restart clears this warning"),
+            "guard_missing" => ("logins", Warn, "check the name in cgroups.guard"),
+            "cdi_failed" => ("agent", Warn, "make room in cdi.spec_dir and let root write there; the agent retries"),
             "repair_failed" | "guard_failed" => ("agent", Fail, SEE_THE_LOG),
             _ => ("agent", Warn, SEE_THE_LOG),
         };

@@ -27,7 +27,7 @@ impl Layer {
     /// Makes a cgroup that is not there yet.
     pub(super) fn make(self, folder: &Path) -> Result<()> {
         fs::create_dir(folder).with_context(|| format!("cannot make the cgroup {}", folder.display()))?;
-        if self == Self::Mock { mock::furnish(folder) } else { Ok(()) }
+        if self == Self::Mock { mock::add_control_files(folder) } else { Ok(()) }
     }
 
     /// Makes a cgroup and its ancestors, as far as they are not there.

@@ -24,7 +24,7 @@ const JOINED: &str = "tasks.joined";
 static TASKS: Mutex<()> = Mutex::new(());
 
 /// Gives a new folder what the kernel gives a new cgroup.
-pub(super) fn furnish(folder: &Path) -> Result<()> {
+pub(super) fn add_control_files(folder: &Path) -> Result<()> {
     let make = |name| fs::write(folder.join(name), "").with_context(|| format!("cannot write in {}", folder.display()));
     make("tasks")?;
     // Without a list to inherit, it gets its files with its first rule. So those of cpu and memory never do.

@@ -19,7 +19,7 @@ const DEV_NULL: DeviceNumber = DeviceNumber::new(1, 3);
 const STAND_INS: [DeviceNumber; 2] = [DeviceNumber::new(SIMULATED_MAJOR, 0), DeviceNumber::new(SIMULATED_MAJOR, 1)];
 
 /// The mounts that some settings lead to.
-pub(crate) struct Ground {
+pub(crate) struct HostCgroups {
     mounts: Mounts,
     hierarchy: PathBuf,
 }
@@ -37,7 +37,7 @@ pub(crate) struct Outcome {
     pub wrong: Vec<DeviceNumber>,
 }
 
-impl Ground {
+impl HostCgroups {
     pub(crate) fn find(settings: &Cgroups) -> Result<Self> {
         let mounts = Mounts::find(settings)?;
         Ok(Self { hierarchy: settings.hierarchy().below(&mounts.devices), mounts })

@@ -7,14 +7,19 @@ use crate::model::{DeviceNumber, Gpu, GpuId, GpuKind, Links, NVIDIA_MAJOR, SIMUL
 const SIMULATED_MEMORY_MIB: u64 = 16_384;
 
 /// A declared GPU, described as far as discovery knows it.
-pub(super) fn declared(DeclaredGpu(nodes): &DeclaredGpu, memory_mib: Option<u64>, twin: Option<&Gpu>) -> Gpu {
+pub(super) fn declared(
+    DeclaredGpu(nodes): &DeclaredGpu,
+    memory_mib: Option<u64>,
+    discovered_match: Option<&Gpu>,
+) -> Gpu {
     let mut names = nodes.clone();
     names.sort();
     let names: Vec<_> = names.iter().map(|node| format!("{}-{}", node.major, node.minor)).collect();
     let id = GpuId::new(format!("declared-{}", names.join("_")));
     let vendor = if nodes.iter().any(|node| node.major == NVIDIA_MAJOR) { Vendor::Nvidia } else { Vendor::Other };
-    let known = twin.cloned().unwrap_or_else(|| Gpu::new(id.clone(), vendor, Vec::new()));
-    let has_uuid = twin.is_some_and(|twin| twin.vendor == Vendor::Nvidia && !twin.provisional);
+    let known = discovered_match.cloned().unwrap_or_else(|| Gpu::new(id.clone(), vendor, Vec::new()));
+    let has_uuid = discovered_match
+        .is_some_and(|discovered_match| discovered_match.vendor == Vendor::Nvidia && !discovered_match.provisional);
     let uuid = has_uuid.then(|| known.id.clone());
     // Whoever declares an integrated GPU wants it offered.
     let kind = GpuKind::Dedicated;
@@ -30,7 +35,7 @@ pub(super) fn declared(DeclaredGpu(nodes): &DeclaredGpu, memory_mib: Option<u64>
 }
 
 /// The position of the one discovered GPU that has all of these nodes.
-pub(super) fn twin(nodes: &[DeviceNumber], discovered: &[Gpu]) -> Option<usize> {
+pub(super) fn discovered_match(nodes: &[DeviceNumber], discovered: &[Gpu]) -> Option<usize> {
     let mut fitting = (0..discovered.len()).filter(|n| nodes.iter().all(|node| discovered[*n].devices.contains(node)));
     fitting.next().filter(|_| fitting.next().is_none())
 }

@@ -53,15 +53,15 @@ impl Assembly {
             (discovery.gpus, discovery.links) = declared::simulated(count, memory_mib);
         } else {
             if let Some(list) = &settings.devices {
-                twins = list.iter().map(|nodes| declared::twin(&nodes.0, &discovered)).collect();
-                let declare = |(nodes, twin): (_, &Option<usize>)| {
-                    declared::declared(nodes, memory_mib, twin.map(|n| &discovered[n]))
+                twins = list.iter().map(|nodes| declared::discovered_match(&nodes.0, &discovered)).collect();
+                let declare = |(nodes, discovered_match): (_, &Option<usize>)| {
+                    declared::declared(nodes, memory_mib, discovered_match.map(|n| &discovered[n]))
                 };
                 discovery.gpus = list.iter().zip(&twins).map(declare).collect();
             } else {
                 (twins, discovery.gpus) = ((0..discovered.len()).map(Some).collect(), discovered.clone());
             }
-            let known: Vec<_> = twins.iter().map(|twin| twin.map(|n| &discovered[n])).collect();
+            let known: Vec<_> = twins.iter().map(|discovered_match| discovered_match.map(|n| &discovered[n])).collect();
             discovery.links = links::discovered(host, &discovery.gpus, &known, found, &nvml.survey);
             discovery.shared_devices.extend(majors.shared_devices());
         }
@@ -85,7 +85,8 @@ impl Assembly {
         }
         discovery.shared_devices.retain(|node| !discovery.classes.gpu_nodes.contains(node));
         discovery.warnings = warnings;
-        let source = |(gpu, twin): (&Gpu, Option<usize>)| Some((gpu.id.clone(), sources[twin?].clone()));
+        let source =
+            |(gpu, discovered_match): (&Gpu, Option<usize>)| Some((gpu.id.clone(), sources[discovered_match?].clone()));
         let sources = discovery.gpus.iter().zip(twins).filter_map(source).collect();
         Self { evidence, discovery, sources, fitted }
     }

@@ -47,7 +47,7 @@ pub(super) struct Found {
 /// Spares the walk of sysfs, which takes thousands of reads on a large host, while nothing changes.
 pub(super) struct Finder {
     pub host: Host,
-    signs: Signs,
+    fingerprint: Fingerprint,
     walked: Found,
     places: Places,
     due: Instant,
@@ -55,30 +55,36 @@ pub(super) struct Finder {
 
 /// A device that is bound again has new inodes under the same names.
 #[derive(Default, PartialEq)]
-struct Signs {
+struct Fingerprint {
     inodes: Vec<u64>,
     nvidia: BTreeSet<PciAddress>,
 }
 
 impl Finder {
     pub(super) fn new(host: Host) -> Self {
-        Self { host, signs: Signs::default(), walked: Found::default(), places: Places::new(), due: Instant::now() }
+        Self {
+            host,
+            fingerprint: Fingerprint::default(),
+            walked: Found::default(),
+            places: Places::new(),
+            due: Instant::now(),
+        }
     }
 
     pub(super) fn find(&mut self) -> Found {
         let listings = drm::listings(&self.host).chain([self.host.path(amd::NODES)]);
         let cards = nvidia::folders(&self.host);
-        let signs = Signs {
+        let fingerprint = Fingerprint {
             inodes: listings.flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.ino()).collect(),
             nvidia: cards.iter().filter_map(|(name, _)| name.parse().ok()).collect(),
         };
-        let changed = signs != self.signs;
+        let changed = fingerprint != self.fingerprint;
         if changed || self.due <= Instant::now() {
             // A driver may be halfway through adding its files, so a change earns a second walk.
             self.due = Instant::now() + if changed { Duration::ZERO } else { WALK_LASTS };
-            self.walked = walk(&self.host, &signs.nvidia);
+            self.walked = walk(&self.host, &fingerprint.nvidia);
             self.places.clear();
-            self.signs = signs;
+            self.fingerprint = fingerprint;
         }
         let mut found = self.walked.clone();
         found.cards = nvidia::cards(&self.host, &cards, &mut self.places, &mut found.warnings);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 
-use super::runner::{Runner, lock};
+use super::worker::{Worker, lock};
 use super::{device_at, host};
 use crate::model::DeviceNumber;
 
@@ -38,13 +38,13 @@ struct State {
 }
 
 pub(super) struct Holders {
-    runner: Runner<()>,
+    worker: Worker<()>,
     state: Arc<Mutex<State>>,
 }
 
 impl Holders {
     pub(super) fn new() -> io::Result<Self> {
-        Ok(Self { runner: Runner::spawn("gpu-holders", || ())?, state: Arc::default() })
+        Ok(Self { worker: Worker::spawn("gpu-holders", || ())?, state: Arc::default() })
     }
 
     /// One round: the pids that the last scan found on `nodes`, and that still have them open.
@@ -54,11 +54,11 @@ impl Holders {
         let is_new = !nodes.is_subset(&state.watched);
         if nodes.is_empty() {
             state.watched.clear();
-        } else if !self.runner.is_stuck() && (is_new || state.debt.is_zero()) {
+        } else if !self.worker.is_stuck() && (is_new || state.debt.is_zero()) {
             state.watched = nodes.clone();
             drop(state);
             let (shared, wanted) = (self.state.clone(), nodes.clone());
-            self.runner.run(if is_new { FIRST_SCAN } else { Duration::ZERO }, move |()| {
+            self.worker.run(if is_new { FIRST_SCAN } else { Duration::ZERO }, move |()| {
                 let start = thread_time();
                 let holders = scan(&wanted);
                 let mut state = lock(&shared);

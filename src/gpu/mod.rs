@@ -27,7 +27,6 @@ mod nvml;
 mod platform;
 mod programs;
 mod readings;
-mod runner;
 mod sample;
 mod score;
 mod sensors;
@@ -35,6 +34,7 @@ mod sensors;
 mod tests;
 mod topology_file;
 mod uvm;
+mod worker;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -55,8 +55,8 @@ use host::Host;
 use majors::{Majors, NVIDIA_UVM};
 pub(crate) use nvml::ANSWERS_FILE;
 use nvml::Nvml;
-use runner::{Runner, lock};
 use sample::Sample;
+use worker::{Worker, lock};
 
 const FILES_LIMIT: Duration = Duration::from_secs(3);
 
@@ -64,7 +64,7 @@ pub(crate) struct Hardware {
     settings: config::Gpus,
     host: Host,
     topology: Option<Vec<Vec<u32>>>,
-    files: Runner<Finder>,
+    files: Worker<Finder>,
     nvml: Nvml,
     holders: Holders,
     hold: AtomicBool,
@@ -83,7 +83,7 @@ impl Hardware {
             settings: settings.clone(),
             host,
             topology: settings.topology_file.as_deref().map(topology_file::read).transpose()?,
-            files: Runner::spawn("gpu-files", || finder).context("cannot start a thread")?,
+            files: Worker::spawn("gpu-files", || finder).context("cannot start a thread")?,
             nvml: Nvml::new(origin, SiteRules::new(settings)).context("cannot start a thread")?,
             holders: Holders::new().context("cannot start a thread")?,
             hold: AtomicBool::new(true),

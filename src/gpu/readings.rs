@@ -7,8 +7,8 @@ use super::found::{Source, Sysfs};
 use super::host::Host;
 use super::majors::{Majors, NVIDIA_UVM};
 use super::nvml::Target;
-use super::runner::lock;
 use super::sensors::{self, ErrorCounts};
+use super::worker::lock;
 use super::{FILES_LIMIT, Hardware, Sample, amd};
 use crate::model::{DRM_MAJOR, DeviceNumber, Gpu, GpuId, GpuProcess, Reading, Readings, Vendor};
 
@@ -44,7 +44,7 @@ impl Hardware {
     fn add_holders(&self, gpus: &[Gpu], running: &Majors, samples: &mut Samples) {
         let unspoken = gpus.iter().filter(|gpu| samples.get(&gpu.id).is_none_or(|sample| sample.processes.is_none()));
         let watched: BTreeMap<DeviceNumber, &Gpu> =
-            unspoken.flat_map(|gpu| telling_nodes(gpu, gpus, running).map(move |node| (node, gpu))).collect();
+            unspoken.flat_map(|gpu| exclusive_nodes(gpu, gpus, running).map(move |node| (node, gpu))).collect();
         let for_computing = watched.values().filter_map(|gpu| compute_node(gpu, running));
         let holders = self.holders.of(watched.keys().copied().chain(for_computing).collect());
         for (gpu, pid) in holders.iter().filter_map(|(node, pid)| Some((watched.get(node)?, *pid))) {
@@ -147,7 +147,7 @@ fn compute_node(gpu: &Gpu, running: &Majors) -> Option<DeviceNumber> {
 }
 
 /// The nodes that someone can have open only to use this GPU.
-fn telling_nodes(gpu: &Gpu, all: &[Gpu], running: &Majors) -> impl Iterator<Item = DeviceNumber> + use<> {
+fn exclusive_nodes(gpu: &Gpu, all: &[Gpu], running: &Majors) -> impl Iterator<Item = DeviceNumber> + use<> {
     let siblings =
         all.iter().filter(|other| other.parent.is_some() && other.parent == gpu.parent && other.id != gpu.id);
     let common: BTreeSet<_> = siblings.flat_map(|other| &other.devices).collect();

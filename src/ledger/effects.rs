@@ -59,7 +59,7 @@ pub(crate) enum Task {
     Terminate,
     /// *Slow.* The same with SIGKILL.
     Kill,
-    /// Lift the fences of its attached cgroups, and remove its own.
+    /// Lift the fences of its attached cgroups, and remove its own, unless a process has come into any.
     Remove,
     /// *Slow* if a driver can be asked. Read its exit code, and who is still on these GPUs.
     AskDriver(Vec<Gpu>),

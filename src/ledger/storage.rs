@@ -98,7 +98,8 @@ impl Ledger {
         self.report(Subject::Node("store"), "store_unavailable", outcome);
         if saved.is_err() {
             self.storage.unsaved.extend(batch.records.iter().map(|(id, _)| id.clone()));
-            self.storage.saved_inventory.take_if(|_| batch.inventory.is_some());
+            // So the next try has something to write, and its success means that the store works.
+            self.storage.saved_inventory = None;
         }
         for (id, record) in batch.records.into_iter().filter_map(|(id, record)| Some((id, record?))) {
             self.go_on_after_storing(&id, record.edition, saved.clone());

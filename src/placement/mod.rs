@@ -24,7 +24,7 @@ pub(crate) fn choose(scores: &[Vec<u32>], count: usize) -> Vec<usize> {
     if count == scores.len() || all_alike() {
         (0..count).collect()
     } else if count == 1 {
-        vec![loneliest(scores)]
+        vec![worst_linked(scores)]
     } else if scores.len() <= EXACT_LIMIT {
         exact(scores, count)
     } else {
@@ -34,7 +34,7 @@ pub(crate) fn choose(scores: &[Vec<u32>], count: usize) -> Vec<usize> {
 
 /// Every division into single GPUs scores 0. So take the one that will be missed least: the one
 /// whose best link is weakest, then its second best, and so on.
-fn loneliest(scores: &[Vec<u32>]) -> usize {
+fn worst_linked(scores: &[Vec<u32>]) -> usize {
     let links = |gpu: &usize| {
         let mut links = scores[*gpu].clone();
         links.swap_remove(*gpu);
@@ -141,7 +141,7 @@ fn set_scores(scores: &[Vec<u32>]) -> Vec<u64> {
     sums
 }
 
-/// Takes out the best set that it can grow, again and again, and then mends that division by swaps.
+/// Takes out the best set that it can grow, again and again, and then improves that division by swaps.
 fn approximate(scores: &[Vec<u32>], count: usize) -> Vec<usize> {
     let mut left: Vec<_> = (0..scores.len()).collect();
     let mut sets = Vec::new();
@@ -163,13 +163,13 @@ fn approximate(scores: &[Vec<u32>], count: usize) -> Vec<usize> {
 fn best_of(sets: impl Iterator<Item = Vec<usize>>, scores: &[Vec<u32>]) -> Vec<usize> {
     let ranked = |mut set: Vec<usize>| {
         set.sort_unstable();
-        (Reverse(set.iter().map(|gpu| pull(scores, *gpu, &set)).sum::<u64>()), set)
+        (Reverse(set.iter().map(|gpu| link_worth(scores, *gpu, &set)).sum::<u64>()), set)
     };
     sets.map(ranked).min().map(|(_, set)| set).unwrap_or_default()
 }
 
 /// What the links of `gpu` to the others of a set are worth.
-fn pull(scores: &[Vec<u32>], gpu: usize, set: &[usize]) -> u64 {
+fn link_worth(scores: &[Vec<u32>], gpu: usize, set: &[usize]) -> u64 {
     set.iter().filter(|other| **other != gpu).map(|other| u64::from(scores[gpu][*other])).sum()
 }
 
@@ -179,7 +179,7 @@ fn grow(scores: &[Vec<u32>], pool: &[usize], seed: usize, count: usize) -> Vec<u
     let mut set = vec![pulls.remove(seed).0];
     while set.len() < count {
         let newest = &scores[set[set.len() - 1]];
-        pulls.iter_mut().for_each(|(gpu, pull)| *pull += u64::from(newest[*gpu]));
+        pulls.iter_mut().for_each(|(gpu, link_worth)| *link_worth += u64::from(newest[*gpu]));
         let next = (0..pulls.len()).min_by_key(|place| Reverse(pulls[*place].1)).unwrap_or(0);
         set.push(pulls.remove(next).0);
     }
@@ -196,8 +196,9 @@ fn swap(scores: &[Vec<u32>], sets: &mut [Vec<usize>]) -> bool {
             let width = second.len();
             for (i, j) in (0..first.len() * width).map(|pair| (pair / width, pair % width)) {
                 let (a, b) = (first[i], second[j]);
-                let now = pull(scores, a, first) + pull(scores, b, second);
-                let swapped = pull(scores, a, second) + pull(scores, b, first) - 2 * u64::from(scores[a][b]);
+                let now = link_worth(scores, a, first) + link_worth(scores, b, second);
+                let swapped =
+                    link_worth(scores, a, second) + link_worth(scores, b, first) - 2 * u64::from(scores[a][b]);
                 if swapped > now {
                     (first[i], second[j], improved) = (b, a, true);
                 }

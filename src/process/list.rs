@@ -11,9 +11,9 @@ use crate::model::ProcessId;
 pub(crate) fn all() -> Result<impl Iterator<Item = ProcessId>> {
     let entries = Path::new("/proc").read_dir().context("cannot list /proc")?;
     let pids = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    Ok(pids.filter(|pid| super::may_signal(*pid)).filter_map(pin))
+    Ok(pids.filter(|pid| super::may_signal(*pid)).filter_map(id_of))
 }
 
-pub(super) fn pin(pid: u32) -> Option<ProcessId> {
+pub(super) fn id_of(pid: u32) -> Option<ProcessId> {
     super::live_stat(pid).map(|stat| ProcessId { pid, started: stat.starttime })
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use super::list::pin;
+use super::list::id_of;
 use crate::model::ProcessId;
 
 const ENVIRONMENT_TRIES: u32 = 10;
@@ -16,7 +16,7 @@ pub(crate) fn started_since(process: ProcessId, uptime: Duration) -> bool {
 
 pub(crate) fn parent(process: ProcessId) -> Option<ProcessId> {
     let stat = super::live_stat(process.pid).filter(|stat| stat.starttime == process.started)?;
-    pin(stat.ppid.try_into().ok()?)
+    id_of(stat.ppid.try_into().ok()?)
 }
 
 /// Whether its program was started with this `NAME=VALUE`. It can block for as long as the process

@@ -16,13 +16,13 @@ pub enum Event {
     Gpu(Box<Gpu>),
     /// The node's cordon, warnings or number of GPUs have changed.
     Node(Box<Node>),
-    /// The agent has mended something.
+    /// The agent has repaired something.
     Drift(Drift),
     /// Events were missed: list everything again.
     Reset(Reset),
 }
 
-/// A difference between ledger and kernel, which the agent has mended.
+/// A difference between ledger and kernel, which the agent has repaired.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Drift {

@@ -40,7 +40,7 @@ pub struct Node {
     pub available: Resources,
     /// The largest request that could ever be granted here.
     pub max_allocation: MaxAllocation,
-    /// How many times the agent has mended something since it started.
+    /// How many times the agent has repaired something since it started.
     pub repairs: u64,
     /// What an operator should look at.
     pub warnings: Vec<Warning>,

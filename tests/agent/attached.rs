@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::mending::tear;
+use crate::repair::open_fence;
 use crate::support::*;
 
 on_both_versions!(
@@ -30,7 +30,7 @@ fn an_attached_cgroup_is_fenced_mended_and_handed_back(mut host: Host) {
     fs::create_dir(&later).unwrap();
     let devices = ["195:0", "195:3", "195:5", "195:77", "195:255", "1:3"];
     assert_eq!(host.reachable_in(&later, &devices), ["195:3", "195:255", "1:3"]);
-    tear(&host, &theirs);
+    open_fence(&host, &theirs);
     eventually("the repair", || host.reachable_in(&theirs, &devices) == ["195:3", "195:255", "1:3"]);
     host.lose_store();
     host.start();

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::mending::tear;
+use crate::repair::open_fence;
 use crate::support::*;
 
 on_both_versions!(on_a_full_disk_only_grants_stop, on_a_read_only_disk_jobs_are_recovered_from_their_labels);
@@ -65,7 +65,7 @@ fn on_a_full_disk_only_grants_stop(mut host: Host) {
     host.refused("store_unavailable", "PUT", "/v1/allocations/new", json!({"gpu_count": 0}));
     assert!(!host.root.join("new").exists() && host.warnings().contains(&"store_unavailable".into()));
     host.release("ended");
-    tear(&host, &host.root.join("kept"));
+    open_fence(&host, &host.root.join("kept"));
     eventually("the repair", || host.reachable(&kept, &EIGHT) == EIGHT[..1]);
     assert_eq!(host.allocation("waiting")["state"], "queued");
 

@@ -25,7 +25,7 @@ fn the_lowest_free_gpus_are_granted_and_the_rest_denied() {
     host.release("first");
     assert!(!host.root.join("first").exists());
     assert_eq!(minors(&host.grant_gpus("third", 3)), [0, 1, 4]);
-    let env = json!({"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "void", "GPUFENCE_ALLOCATION": "none"});
+    let env = json!({"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "void", "GPUFENCE_ALLOCATION": "none"});
     assert_eq!(host.grant_gpus("none", 0)["env"], env);
 }
 

@@ -80,7 +80,12 @@ fn a_half_made_grant_is_undone(mut host: Host) {
     let job = host.sleeper_in(&home);
     host.grant("a", json!({"gpu_count": 2, "pids": [job]}));
     host.crash();
-    edit_store(&host, "UPDATE allocations SET record = json_set(record, '$.phase', 'preparing', '$.edition', 99)");
+    let resources = "'resources', record -> '$.state.active.resources'";
+    let state = format!("json_object('preparing', json_object({resources}, 'was_queued', json('false')))");
+    edit_store(
+        &host,
+        &format!("UPDATE allocations SET record = json_set(record, '$.state', {state}, '$.edition', 99)"),
+    );
     host.start();
     host.refused("not_found", "GET", "/v1/allocations/a", Value::Null);
     assert_eq!((host.root.join("a").exists(), host.free().len()), (false, 8));
@@ -195,7 +200,7 @@ fn a_stored_record_with_impossible_amounts_gives_way_to_its_label() {
     edit_store(&host, "UPDATE allocations SET record = json_set(record, '$.request.memory_mib', 1 << 62)");
     host.start();
     assert_eq!(host.allocation("a"), granted);
-    assert!(host.warnings().contains(&"store_corrupt".into()));
+    assert!(host.warnings().contains(&"store_row_damaged".into()));
 }
 
 #[test]
@@ -204,7 +209,7 @@ fn no_request_that_is_granted_passes_for_damage() {
     host.start();
     let granted = host.grant("a", json!({"gpu_count": 0, "share_mib": u64::MAX, "cpus": 1e-300}));
     host.restart();
-    assert!(!host.warnings().contains(&"store_corrupt".into()));
+    assert!(!host.warnings().contains(&"store_row_damaged".into()));
     host.lose_store();
     host.start();
     assert_eq!(host.allocation("a"), granted);
@@ -221,7 +226,7 @@ fn what_a_newer_release_stored_is_refused_and_left_alone() {
     assert!(host.refuses_to_start().contains("newer release"));
     assert_eq!(fs::read(host.dir.join("state/state.db")).unwrap(), before);
     host.lose_store();
-    write(host.root.join("a/trusted.gpufence.record"), [2, 0xa0]);
+    write(host.root.join("a/trusted.gpufence.record"), [3, 0xa0]);
     assert!(host.refuses_to_start().contains("newer release") && host.root.join("a").exists());
 }
 

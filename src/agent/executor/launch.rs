@@ -10,7 +10,7 @@ use crate::agent::{Agent, blocking, failed, unavailable};
 use crate::ledger::{LaunchOutcome, wrong_state};
 use crate::model::{AllocationId, Code, GPU_MASKS, Launch, Record, Refusal};
 use crate::process::identify;
-use crate::process::launch::{self, Order, Outcome, Waiting};
+use crate::process::launch::{self, Order, Outcome, Supervisor};
 
 pub(super) fn make_folder(agent: &Agent, record: &Record) -> Result<PathBuf, Refusal> {
     let folder = launch::new_folder(&agent.settings.state_dir(), record);
@@ -37,7 +37,7 @@ async fn supervise(agent: &Agent, job: &Job, mut launch: Launch, folder: PathBuf
         let (agent, cgroup) = (agent.clone(), job.cgroup.clone());
         blocking(move || agent.fence.join(&cgroup, identify(pid)?.process).map_err(failed))
     };
-    let supervisor = Waiting::spawn().map_err(failed)?;
+    let supervisor = Supervisor::spawn().map_err(failed)?;
     join(supervisor.pid).await?;
     launch.env.retain(|name, _| !GPU_MASKS.contains(&name.as_str()));
     let max_log_bytes = u64::from(agent.settings.launch.max_log_mib) << 20;

@@ -106,7 +106,7 @@ impl Executor {
                     job.done(Outcome::Signalled(release::signal(agent, &job, is_kill).map_err(cause)))
                 });
             }
-            Task::Remove => Outcome::Removed(fence::remove(&job.cgroup).map_err(cause)),
+            Task::Remove => Outcome::Removed(release::remove(&job.cgroup).map_err(cause)),
             Task::AskDriver(gpus) if gpus.is_empty() || !agent.hardware.can_ask() => {
                 release::ask_driver(agent, &job, &[])
             }

@@ -52,6 +52,12 @@ pub(super) fn signal(agent: &Agent, job: &Job, is_kill: bool) -> Result<()> {
     sent
 }
 
+/// The kernel refuses to remove a cgroup with a process, but nothing else guards one that has just entered an
+/// attached cgroup.
+pub(super) fn remove(cgroup: &Cgroup) -> Result<bool> {
+    Ok((cgroup.attached.is_empty() || !fence::occupants(cgroup)?.any) && fence::remove(cgroup)?)
+}
+
 pub(super) fn ask_driver(agent: &Agent, job: &Job, gpus: &[Gpu]) -> Outcome {
     let exit_code = launch::folder_of(&agent.settings.state_dir(), &job.record).and_then(|it| launch::exit_code(&it));
     let report = if gpus.is_empty() { Default::default() } else { gpus::report(agent, gpus, agent.hardware.ask(gpus)) };

@@ -1,4 +1,4 @@
-//! Unpacking a report, which comes from a stranger.
+//! Unpacking a report, which comes from somebody else.
 
 use std::fs::{self, File};
 use std::io::Read;

@@ -22,7 +22,7 @@ const MAX_PROGRAMS: usize = 64;
 
 /// What the kernel knows a program by.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Mark {
+pub(super) struct ProgramId {
     pub id: u32,
     /// A hash of its instructions.
     pub tag: [u8; 8],
@@ -30,7 +30,7 @@ pub(super) struct Mark {
 
 pub(super) struct Program {
     fd: OwnedFd,
-    pub mark: Mark,
+    pub program_id: ProgramId,
     pub name: String,
 }
 
@@ -131,5 +131,5 @@ unsafe fn open(attributes: &mut Attributes, command: u32) -> io::Result<Program>
     // SAFETY: the kernel writes at most `info.len()` bytes.
     unsafe { query.call(OBJ_GET_INFO_BY_FD) }?;
     let name = String::from_utf8_lossy(&info[64..]).trim_end_matches('\0').to_owned();
-    Ok(Program { fd, mark: Mark { id: word(&info, 4), tag: std::array::from_fn(|n| info[8 + n]) }, name })
+    Ok(Program { fd, program_id: ProgramId { id: word(&info, 4), tag: std::array::from_fn(|n| info[8 + n]) }, name })
 }

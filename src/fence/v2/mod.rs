@@ -16,14 +16,14 @@ use anyhow::{Context, Result, ensure};
 use super::layer::subtree;
 use super::{Action, DeviceFence, probe};
 use crate::model::{CgroupVersion, DeviceNumber, DevicePolicy};
-use bpf::{Mark, Program};
+use bpf::{Program, ProgramId};
 
 /// A program's name and its instructions.
 type Source = (String, Vec<u8>);
 
 /// What the kernel made of each program that has been loaded. Its hash function varies by release, and
 /// JIT hardening hides instructions, so asking the kernel is the only way to recognise a program.
-static LOADED: LazyLock<Mutex<HashMap<Source, Mark>>> = LazyLock::new(Mutex::default);
+static LOADED: LazyLock<Mutex<HashMap<Source, ProgramId>>> = LazyLock::new(Mutex::default);
 const MAX_LOADED: usize = 4096;
 
 pub(super) struct V2 {
@@ -44,8 +44,8 @@ impl V2 {
     fn fence(&self, cgroup: &File, policy: &DevicePolicy<'_>, action: Action) -> Result<bool> {
         let source = (self.name.clone(), program::generate(policy));
         let mut old = self.ours(&attached(cgroup)?)?;
-        let tag = if old.is_empty() { None } else { Some(mark(&source)?.tag) };
-        let fitting = old.iter().position(|program| Some(program.mark.tag) == tag).map(|place| old.remove(place));
+        let tag = if old.is_empty() { None } else { Some(program_id(&source)?.tag) };
+        let fitting = old.iter().position(|program| Some(program.program_id.tag) == tag).map(|place| old.remove(place));
         let differs = fitting.is_none() || !old.is_empty();
         if !differs || action == Action::Check {
             return Ok(differs);
@@ -55,19 +55,19 @@ impl V2 {
         old.iter().try_for_each(|program| bpf::detach(cgroup, program)).context("cannot detach a device program")?;
         let ids = attached(cgroup)?;
         ensure!(
-            ids.contains(&kept.mark.id) && !old.iter().any(|program| ids.contains(&program.mark.id)),
+            ids.contains(&kept.program_id.id) && !old.iter().any(|program| ids.contains(&program.program_id.id)),
             "the device program does not read back"
         );
         Ok(true)
     }
 }
 
-fn known(source: &Source) -> Option<Mark> {
+fn known(source: &Source) -> Option<ProgramId> {
     LOADED.lock().expect("no panic is survived").get(source).copied()
 }
 
-fn mark(source: &Source) -> Result<Mark> {
-    known(source).map_or_else(|| load(source).map(|program| program.mark), Ok)
+fn program_id(source: &Source) -> Result<ProgramId> {
+    known(source).map_or_else(|| load(source).map(|program| program.program_id), Ok)
 }
 
 fn load(source: &Source) -> Result<Program> {
@@ -76,13 +76,14 @@ fn load(source: &Source) -> Result<Program> {
     if loaded.len() >= MAX_LOADED {
         loaded.clear();
     }
-    loaded.insert(source.clone(), program.mark);
+    loaded.insert(source.clone(), program.program_id);
     Ok(program)
 }
 
 /// Loading is the dearest step of a grant, so a program that the kernel still has is used again.
 fn attach(cgroup: &File, source: &Source) -> Result<Program> {
-    let same = known(source).and_then(|mark| bpf::find(mark.id).ok()?.filter(|program| program.mark == mark));
+    let same = known(source)
+        .and_then(|program_id| bpf::find(program_id.id).ok()?.filter(|program| program.program_id == program_id));
     let program = same.map_or_else(|| load(source), Ok)?;
     bpf::attach(cgroup, &program).context("cannot attach a device program")?;
     Ok(program)

@@ -14,9 +14,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::events::{Event, Library};
-use super::{CardFault, Learnt};
+use super::{CardFault, KnownState};
 use crate::gpu::health::{Symptom, event};
-use crate::gpu::runner::lock;
+use crate::gpu::worker::lock;
 use crate::model::{Fault, PciAddress};
 
 /// One of NVML's error codes.
@@ -68,15 +68,15 @@ pub(super) enum Backend {
 
 pub(super) struct Connection {
     backend: Backend,
-    learnt: Arc<Mutex<Learnt>>,
+    known_state: Arc<Mutex<KnownState>>,
     /// What calls have said is wrong with each card, since [`Self::take_failures`].
     failures: RefCell<BTreeMap<PciAddress, Fault>>,
     broken: Cell<Option<Error>>,
 }
 
 impl Connection {
-    pub(super) fn new(backend: Backend, learnt: Arc<Mutex<Learnt>>) -> Self {
-        Self { backend, learnt, failures: RefCell::default(), broken: Cell::default() }
+    pub(super) fn new(backend: Backend, known_state: Arc<Mutex<KnownState>>) -> Self {
+        Self { backend, known_state, failures: RefCell::default(), broken: Cell::default() }
     }
 
     pub(super) fn card(&self, address: PciAddress) -> Result<Handle<'_>, Error> {
@@ -131,8 +131,8 @@ impl Connection {
         live: Option<Result<T, NvmlError>>,
     ) -> Result<T, Error> {
         let answer = live.map_or_else(|| self.recorded(subject, &question), |live| Ok(live?));
-        let mut learnt = lock(&self.learnt);
-        if let Some(answers) = &mut learnt.answers {
+        let mut known_state = lock(&self.known_state);
+        if let Some(answers) = &mut known_state.answers {
             let value = answer.as_ref().map(|value| serde_json::json!(value)).map_err(|error| *error);
             answers.entry(subject.to_string()).or_default().insert(question.to_string(), value);
         }
@@ -140,7 +140,7 @@ impl Connection {
             self.broken.set(self.broken.get().or(error.breaks_library().then_some(error)));
             if let Some(fault) = Symptom::Error(error.0).fault() {
                 // At once, since a later call may hang.
-                learnt.report(CardFault { address: subject.address, instance: None, fault: fault.clone() });
+                known_state.report(CardFault { address: subject.address, instance: None, fault: fault.clone() });
                 self.failures.borrow_mut().entry(subject.address).or_insert(fault);
             }
         }

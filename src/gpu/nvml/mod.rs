@@ -25,7 +25,7 @@ pub(super) use survey::{Facts, Slice, Survey};
 use super::Sample;
 use super::health::SiteRules;
 use super::nvidia::Card;
-use super::runner::{Runner, lock};
+use super::worker::{Worker, lock};
 use crate::model::{Fault, Health, PciAddress, Warning};
 use sample::Samples;
 use session::Driver;
@@ -37,7 +37,7 @@ const ASK_LIMIT: Duration = Duration::from_secs(1);
 
 /// What the thread has learnt. It outlasts both a late answer and the library itself.
 #[derive(Default)]
-struct Learnt {
+struct KnownState {
     survey: Arc<Survey>,
     is_open: bool,
     samples: Samples,
@@ -51,7 +51,7 @@ struct Learnt {
     answers: Option<Answers>,
 }
 
-impl Learnt {
+impl KnownState {
     fn report(&mut self, fault: CardFault) {
         if !self.faults.contains(&fault) {
             self.faults.push(fault);
@@ -89,73 +89,73 @@ pub(super) struct Report {
 }
 
 pub(super) struct Nvml {
-    runner: Runner<Driver>,
-    learnt: Arc<Mutex<Learnt>>,
+    worker: Worker<Driver>,
+    known_state: Arc<Mutex<KnownState>>,
 }
 
 impl Nvml {
     /// Nothing is loaded until there is a card to ask about.
     pub(super) fn new(origin: Origin, rules: SiteRules) -> io::Result<Self> {
-        let learnt = Arc::<Mutex<Learnt>>::default();
-        let shared = learnt.clone();
-        Ok(Self { runner: Runner::spawn("nvml", || Driver::new(origin, rules, shared))?, learnt })
+        let known_state = Arc::<Mutex<KnownState>>::default();
+        let shared = known_state.clone();
+        Ok(Self { worker: Worker::spawn("nvml", || Driver::new(origin, rules, shared))?, known_state })
     }
 
     /// Looks at every card once. Without `hold`, the library is closed afterwards.
     pub(super) fn round(&self, cards: &[Card], hold: bool) -> Report {
-        let was_open = lock(&self.learnt).is_open;
+        let was_open = lock(&self.known_state).is_open;
         if cards.is_empty() && !was_open {
             return Report::default();
         }
         let cards = cards.to_vec();
         let limit = if was_open { ROUND_LIMIT } else { START_LIMIT };
-        let answered = self.runner.run(limit, move |driver| driver.round(&cards, hold)).is_some();
-        let mut learnt = lock(&self.learnt);
-        let mut warnings = learnt.warnings.clone();
+        let answered = self.worker.run(limit, move |driver| driver.round(&cards, hold)).is_some();
+        let mut known_state = lock(&self.known_state);
+        let mut warnings = known_state.warnings.clone();
         if !answered {
-            learnt.forget_round();
+            known_state.forget_round();
             warnings = vec![unavailable("it does not answer")];
         }
-        Report { survey: learnt.survey.clone(), unconfirmed: hold && !(answered && learnt.is_open), warnings }
+        Report { survey: known_state.survey.clone(), unconfirmed: hold && !(answered && known_state.is_open), warnings }
     }
 
     /// What the last round saw of each of these, with the faults since the last call.
     pub(super) fn take(&self, targets: &[Target]) -> Vec<Sample> {
-        let mut learnt = lock(&self.learnt);
+        let mut known_state = lock(&self.known_state);
         let sample = |target: &Target| {
-            let mut sample = learnt.samples.get(target).cloned().unwrap_or_default();
-            sample.reading.fault = learnt.fault(*target);
-            sample.reading.health = learnt.health.get(&target.0).cloned().unwrap_or_default();
-            sample.reading.xids = learnt.xids.get(&target.0).cloned().unwrap_or_default();
+            let mut sample = known_state.samples.get(target).cloned().unwrap_or_default();
+            sample.reading.fault = known_state.fault(*target);
+            sample.reading.health = known_state.health.get(&target.0).cloned().unwrap_or_default();
+            sample.reading.xids = known_state.xids.get(&target.0).cloned().unwrap_or_default();
             sample
         };
         let samples = targets.iter().map(sample).collect();
-        learnt.faults.clear();
+        known_state.faults.clear();
         samples
     }
 
     /// Keeps every answer from now on.
     pub(super) fn record(&self) {
-        lock(&self.learnt).answers.get_or_insert_default();
+        lock(&self.known_state).answers.get_or_insert_default();
     }
 
     pub(super) fn recorded(&self) -> Answers {
-        lock(&self.learnt).answers.clone().unwrap_or_default()
+        lock(&self.known_state).answers.clone().unwrap_or_default()
     }
 
     pub(super) fn can_ask(&self) -> bool {
-        lock(&self.learnt).is_open && !self.runner.is_stuck()
+        lock(&self.known_state).is_open && !self.worker.is_stuck()
     }
 
     /// A fresh sample of each of these, which holds only its processes and a fault that is not yet handed on.
     pub(super) fn ask(&self, targets: &[Target]) -> Vec<Sample> {
         let wanted = targets.to_vec();
-        let answer = || self.runner.run(ASK_LIMIT, move |driver| driver.processes(&wanted));
+        let answer = || self.worker.run(ASK_LIMIT, move |driver| driver.processes(&wanted));
         let mut samples = (!targets.is_empty() && self.can_ask()).then(answer).flatten().unwrap_or_default();
-        let learnt = lock(&self.learnt);
+        let known_state = lock(&self.known_state);
         let sample = |target: &Target| {
             let mut sample = samples.remove(target).unwrap_or_default();
-            sample.reading.fault = learnt.fault(*target);
+            sample.reading.fault = known_state.fault(*target);
             sample
         };
         targets.iter().map(sample).collect()

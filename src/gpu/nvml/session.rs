@@ -12,11 +12,11 @@ use super::library::Origin;
 use super::raw;
 use super::sample::{self, Samples, Target};
 use super::survey::{self, Survey};
-use super::{CardFault, Learnt, condition, unavailable};
+use super::{CardFault, KnownState, condition, unavailable};
 use crate::gpu::Sample;
 use crate::gpu::health::{RECOVERY_XID, SiteRules, Symptom, event, is_new_count};
 use crate::gpu::nvidia::Card;
-use crate::gpu::runner::lock;
+use crate::gpu::worker::lock;
 use crate::model::{Health, PciAddress, Remedy, Warning};
 
 /// Each failed start can put lines in the kernel's log, so the pause between them doubles.
@@ -29,7 +29,7 @@ const EVENTS_PER_ROUND: usize = 1024;
 pub(super) struct Driver {
     origin: Origin,
     rules: SiteRules,
-    learnt: Arc<Mutex<Learnt>>,
+    known_state: Arc<Mutex<KnownState>>,
     connection: Option<Connection>,
     /// The cards that were there when the library was opened.
     opened_with: Vec<PciAddress>,
@@ -44,11 +44,11 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub(super) fn new(origin: Origin, rules: SiteRules, learnt: Arc<Mutex<Learnt>>) -> Self {
+    pub(super) fn new(origin: Origin, rules: SiteRules, known_state: Arc<Mutex<KnownState>>) -> Self {
         Self {
             origin,
             rules,
-            learnt,
+            known_state,
             connection: None,
             opened_with: Vec::new(),
             has_tried: false,
@@ -72,12 +72,12 @@ impl Driver {
         if self.connection.is_none() && is_wanted && self.next_try <= Instant::now() {
             (self.has_tried, self.opened_with) = (true, cards.iter().map(|card| card.address).collect());
             match self.origin.open() {
-                Ok(backend) => self.connection = Some(Connection::new(backend, self.learnt.clone())),
+                Ok(backend) => self.connection = Some(Connection::new(backend, self.known_state.clone())),
                 Err(cause) => self.fail(&cause),
             }
         }
         if let Some(nvml) = self.connection.take() {
-            match self.look(&nvml, cards) {
+            match self.read_cards(&nvml, cards) {
                 Ok(()) => (self.connection, self.pause) = (Some(nvml), FIRST_PAUSE),
                 Err(error) => self.fail(&error.to_string()),
             }
@@ -97,15 +97,15 @@ impl Driver {
     /// Unloads the library too, so that the next start reads the file that is there then.
     fn close(&mut self, warnings: Vec<Warning>) {
         (self.connection, self.surveyed) = (None, None);
-        let mut learnt = lock(&self.learnt);
-        learnt.forget_round();
-        (learnt.is_open, learnt.warnings) = (false, warnings);
+        let mut known_state = lock(&self.known_state);
+        known_state.forget_round();
+        (known_state.is_open, known_state.warnings) = (false, warnings);
     }
 
     /// Fails only when the library is of no use for any card.
-    fn look(&mut self, nvml: &Connection, cards: &[Card]) -> Result<(), Error> {
+    fn read_cards(&mut self, nvml: &Connection, cards: &[Card]) -> Result<(), Error> {
         self.take_events(nvml);
-        let mut survey = lock(&self.learnt).survey.clone();
+        let mut survey = lock(&self.known_state).survey.clone();
         let (mut reached, mut unreached, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
         let mut warn = |what: &str, address: PciAddress, error: Error| {
             warnings.push(Warning::new("nvml_gpu_unavailable", format!("NVML {what} the GPU at {address}: {error}")));
@@ -132,15 +132,16 @@ impl Driver {
         if unreached != self.unreached || !self.surveyed.as_ref().is_some_and(stands) {
             survey = Arc::new(survey.renewed(nvml, cards));
             nvml.check()?;
-            lock(&self.learnt).survey = survey.clone();
+            lock(&self.known_state).survey = survey.clone();
             (self.surveyed, self.unreached) = (Some((cards.to_vec(), Instant::now())), unreached);
         }
         let sample = |card: &Handle| Some(sample::of_card(card, survey.cards.get(&card.address())?));
         let samples = reached.iter().filter_map(sample).flatten().collect();
         nvml.check()?;
         health.extend(nvml.take_failures().into_iter().map(|(address, fault)| (address, Health::Unfit(fault))));
-        let mut learnt = lock(&self.learnt);
-        (learnt.is_open, learnt.samples, learnt.health, learnt.warnings) = (true, samples, health, warnings);
+        let mut known_state = lock(&self.known_state);
+        (known_state.is_open, known_state.samples, known_state.health, known_state.warnings) =
+            (true, samples, health, warnings);
         Ok(())
     }
 
@@ -155,7 +156,7 @@ impl Driver {
                         continue;
                     }
                     event::XID => {
-                        *lock(&self.learnt).xids.entry(address).or_default().entry(data).or_default() += 1;
+                        *lock(&self.known_state).xids.entry(address).or_default().entry(data).or_default() += 1;
                         if data == RECOVERY_XID && !self.rules.is_fatal(data) && can_be_asked() {
                             continue;
                         }
@@ -192,12 +193,12 @@ impl Driver {
     /// At once, since a later call of this round may hang. What passes by itself is never kept.
     fn report(&self, address: PciAddress, instance: Option<u32>, symptom: Symptom) {
         if let Some(fault) = self.rules.fault(symptom).filter(|fault| fault.remedy != Remedy::Wait) {
-            lock(&self.learnt).report(CardFault { address, instance, fault });
+            lock(&self.known_state).report(CardFault { address, instance, fault });
         }
     }
 
     pub(super) fn processes(&self, targets: &[Target]) -> Samples {
-        let survey = lock(&self.learnt).survey.clone();
+        let survey = lock(&self.known_state).survey.clone();
         let ask = |&(address, slice): &Target| {
             let card = self.connection.as_ref()?.card(address).ok()?;
             let gpu = match slice {

@@ -68,7 +68,7 @@ impl Survey {
             let same = |old: &&Facts| uuid.is_none() || old.uuid.is_none() || old.uuid == uuid;
             let old = self.cards.get(&card.address).filter(same).cloned().unwrap_or_default();
             survey.cards.insert(card.address, facts(&handle, card, uuid, old));
-            reached.push((card.address, Ends::of(&handle), handle));
+            reached.push((card.address, LinkTargets::of(&handle), handle));
         }
         reached.sort_by_key(|(address, ..)| *address);
         for (a, b) in pairs(reached.len()) {
@@ -144,12 +144,12 @@ fn slices(handle: &Handle, card: &Card, old: &[Slice]) -> Vec<Slice> {
 
 /// Where a card's working NVLinks lead.
 #[derive(Default)]
-struct Ends {
+struct LinkTargets {
     peers: Vec<PciAddress>,
     switches: u32,
 }
 
-impl Ends {
+impl LinkTargets {
     fn of(card: &Handle) -> Self {
         let mut ends = Self::default();
         for n in 0..MAX_LINKS {

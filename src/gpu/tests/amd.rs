@@ -79,7 +79,7 @@ fn gpus_with_one_location_or_one_unique_id_stay_apart() {
 #[test]
 fn use_is_read_for_a_whole_gpu_and_unknown_for_a_partition() {
     let machine = Machine::from_fixture("amd");
-    let (found, readings) = look(&hardware(&machine));
+    let (found, readings) = poll(&hardware(&machine));
     let [whole, partition] = [0, 1].map(|n| &readings[&found.gpus[n].id]);
     assert_eq!((whole.utilization_percent, whole.memory_used_mib), (Some(42), Some(3072)));
     assert_eq!((whole.temperature_celsius, partition.utilization_percent), (Some(51), None));
@@ -92,7 +92,7 @@ fn a_process_uses_the_gpus_where_it_has_memory_or_a_queue() {
         machine.write(format!("{PROCESSES}/4200000/{file}"), value);
     }
     let hardware = hardware(&machine);
-    assert_eq!(users(look(&hardware)), [vec![(4_200_000, Some(1024))], vec![], vec![(4_200_000, Some(0))], vec![]]);
+    assert_eq!(users(poll(&hardware)), [vec![(4_200_000, Some(1024))], vec![], vec![(4_200_000, Some(0))], vec![]]);
     machine.remove(format!("{PROCESSES}/4200000"));
     let found = hardware.discover();
     assert!(hardware.can_ask());
@@ -103,11 +103,11 @@ fn a_process_uses_the_gpus_where_it_has_memory_or_a_queue() {
 fn an_uncorrectable_error_is_a_fault_of_its_package_once() {
     let machine = Machine::from_fixture("amd");
     let hardware = hardware(&machine);
-    assert_eq!(faults(look(&hardware)), [""; 4]);
+    assert_eq!(faults(poll(&hardware)), [""; 4]);
     machine.write("sys/bus/pci/devices/0000:26:00.0/ras/umc_err_count", "ue: 2\nce: 0\n");
     let fault = "uncorrectable memory errors: 2 since the driver started";
-    assert_eq!(faults(look(&hardware)), ["", fault, fault, ""]);
-    assert_eq!(faults(look(&hardware)), [""; 4]);
+    assert_eq!(faults(poll(&hardware)), ["", fault, fault, ""]);
+    assert_eq!(faults(poll(&hardware)), [""; 4]);
 }
 
 #[test]
@@ -116,7 +116,7 @@ fn the_error_counters_of_an_mi300_are_read_and_a_pause_in_them_is_no_new_error()
     let hardware = hardware(&machine);
     let after = |file: &str, text: &str| {
         machine.write(format!("sys/bus/pci/devices/0000:26:00.0/ras/{file}"), text);
-        faults(look(&hardware)).remove(1)
+        faults(poll(&hardware)).remove(1)
     };
     assert_eq!(after("aca_umc", "ue: 0\nce: 40\nde: 2\n"), "");
     assert_eq!(after("aca_umc", "ue: 3\nce: 40\nde: 2\n"), "uncorrectable memory errors: 3 since the driver started");

@@ -39,7 +39,7 @@ fn a_declared_gpu_closes_its_major_unless_another_driver_has_it() {
 fn a_declared_gpu_gains_what_discovery_knows_of_it() {
     let machine = Machine::nvidia(&[1, 0]);
     machine.set(machine::address(1), "use 64");
-    let (found, readings) = look(&Hardware::new(&declaring(&machine, &["195:0"])).unwrap());
+    let (found, readings) = poll(&Hardware::new(&declaring(&machine, &["195:0"])).unwrap());
     assert_eq!((found.gpus[0].model.as_deref(), found.gpus[0].memory_mib), (Some("NVIDIA H100"), Some(81559)));
     assert_eq!(readings[&found.gpus[0].id].utilization_percent, Some(64));
     assert!(found.shared_devices.contains(&"195:255".parse().unwrap()));
@@ -95,7 +95,7 @@ fn holders_are_found_less_the_agent_and_ignored_programs_and_go_when_they_end() 
     let ignored = Holder(ignored.spawn().unwrap());
     let _own = File::open("/dev/full").unwrap();
     let hardware = Hardware::new(&declaring(&machine, &["1:7"])).unwrap();
-    let pids = || users(look(&hardware)).remove(0).into_iter().map(|(pid, _)| pid).collect::<Vec<_>>();
+    let pids = || users(poll(&hardware)).remove(0).into_iter().map(|(pid, _)| pid).collect::<Vec<_>>();
     pids();
 
     let stray = Holder::of("/dev/full", Path::new("sleep"));

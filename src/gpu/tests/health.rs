@@ -44,7 +44,7 @@ fn any_call_about_a_card_can_be_the_one_that_reports_it_lost() {
             let subjects = [address(0), address(1), format!("{}/0", address(1))];
             let hardware = hardware(&machine);
             subjects.iter().for_each(|subject| machine.set(subject, format_args!("fail {function} {code}")));
-            let (found, readings) = look(&hardware);
+            let (found, readings) = poll(&hardware);
             let reported: Vec<_> = readings.values().filter_map(|reading| reading.fault.as_ref()).collect();
             // A card whose slices cannot be listed is not offered at all.
             let is_withheld = reported.iter().any(|fault| fault.detail == words) || found.gpus.len() == 2;
@@ -61,7 +61,7 @@ fn any_call_about_a_card_can_be_the_one_that_reports_it_lost() {
 fn the_newer_events_are_watched_too() {
     let machine = Machine::nvidia(&[0, 1, 2]);
     let hardware = hardware(&machine);
-    look(&hardware);
+    poll(&hardware);
     machine.add(address(0), format_args!("event {} 0", machine::UNAVAILABLE));
     machine.add(address(1), format_args!("event {} 2", machine::RECOVERY_ACTION));
     machine.add(address(2), format_args!("event {} 154", machine::XID));
@@ -70,5 +70,5 @@ fn the_newer_events_are_watched_too() {
         "the driver asks for a reboot",
         "XID 154: the driver asks for a recovery action",
     ];
-    assert_eq!(faults(look(&hardware)), expected);
+    assert_eq!(faults(poll(&hardware)), expected);
 }

@@ -79,8 +79,8 @@ fn processes_and_confined_faults_belong_to_their_slices() {
     let machine = divided();
     let hardware = hardware(&machine);
     machine.add(format_args!("{}/2", address(0)), "compute 4200000 50");
-    assert_eq!(users(look(&hardware)), [vec![], vec![], vec![(4_200_000, Some(50))], vec![]]);
-    let struck = || faults(look(&hardware)).iter().map(|fault| fault.starts_with("XID 95")).collect::<Vec<_>>();
+    assert_eq!(users(poll(&hardware)), [vec![], vec![], vec![(4_200_000, Some(50))], vec![]]);
+    let struck = || faults(poll(&hardware)).iter().map(|fault| fault.starts_with("XID 95")).collect::<Vec<_>>();
     machine.add(address(0), format_args!("event {} 95 2", machine::XID));
     assert_eq!(struck(), [false, true, true, false]);
     machine.add(address(0), format_args!("event {} 95", machine::XID));

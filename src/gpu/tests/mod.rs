@@ -27,7 +27,7 @@ fn hardware(machine: &Machine) -> Hardware {
 }
 
 /// One round, as the agent makes it.
-fn look(hardware: &Hardware) -> (Discovery, Readings) {
+fn poll(hardware: &Hardware) -> (Discovery, Readings) {
     let discovery = hardware.discover();
     let readings = hardware.read(&discovery.gpus);
     (discovery, readings)

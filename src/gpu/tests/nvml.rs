@@ -10,7 +10,7 @@ fn a_card_is_found_by_its_address_whatever_its_minor() {
     machine.set(address(1), "memory 40960 1200");
     machine.set(address(1), "use 97");
     let hardware = hardware(&machine);
-    let (found, readings) = look(&hardware);
+    let (found, readings) = poll(&hardware);
     let (gpu, reading) = (&found.gpus[1], &readings[&found.gpus[1].id]);
     assert_eq!((gpu.id.to_string(), listed(&gpu.devices), gpu.memory_mib), (uuid(1), "195:0".into(), Some(40960)));
     assert_eq!((reading.utilization_percent, reading.memory_used_mib), (Some(97), Some(1200)));
@@ -46,7 +46,7 @@ fn processes_decide_who_uses_a_card_and_ask_sees_them_at_once() {
     machine.set(address(2), format_args!("fail nvmlDeviceGetComputeRunningProcesses_v3 {}", machine::NO_PERMISSION));
     machine.add(address(0), format_args!("compute {} 10", std::process::id()));
     let hardware = hardware(&machine);
-    assert_eq!(users(look(&hardware)), [[]; 3]);
+    assert_eq!(users(poll(&hardware)), [[]; 3]);
     let mut found = hardware.discover();
     machine.add(address(1), format_args!("compute {STRANGER} 700"));
     machine.add(address(1), format_args!("draw {STRANGER} 700"));
@@ -63,7 +63,7 @@ fn a_long_list_of_processes_reads_the_same_from_every_series_of_drivers() {
         machine.load_driver(version);
         machine.install_library(version);
         (0..100).for_each(|n| machine.add(address(0), format_args!("compute {} {n}", STRANGER + n)));
-        assert_eq!(users(look(&hardware(&machine)))[0], listed, "{version}");
+        assert_eq!(users(poll(&hardware(&machine)))[0], listed, "{version}");
     }
 }
 
@@ -72,22 +72,22 @@ fn an_mps_client_is_listed_beside_its_server_and_an_unknown_size_stays_unknown()
     let machine = Machine::nvidia(&[0]);
     machine.add(address(0), format_args!("compute {STRANGER}"));
     machine.add(address(0), format_args!("mps {} 900", STRANGER + 1));
-    assert_eq!(users(look(&hardware(&machine))), [[(STRANGER, None), (STRANGER + 1, Some(900))]]);
+    assert_eq!(users(poll(&hardware(&machine))), [[(STRANGER, None), (STRANGER + 1, Some(900))]]);
 }
 
 #[test]
 fn only_a_fault_of_the_card_is_reported_and_only_once() {
     let machine = Machine::nvidia(&[0, 1, 2, 3]);
     let hardware = hardware(&machine);
-    assert_eq!(faults(look(&hardware)), [""; 4]);
+    assert_eq!(faults(poll(&hardware)), [""; 4]);
     for (card, xid) in machine::harmless_xids().map(|xid| (0, xid)).chain([(1, 31), (1, 74)]) {
         machine.add(address(card), format_args!("event {} {xid}", machine::XID));
     }
     machine.add(address(2), format_args!("event {} 0", machine::DOUBLE_BIT_ERROR));
     machine.set(address(3), "ecc 1");
     let counted = "uncorrectable memory errors: 1 since the driver started";
-    assert_eq!(faults(look(&hardware)), ["", "XID 74: an NVLink error", "an uncorrectable memory error", counted]);
-    assert_eq!(faults(look(&hardware)), [""; 4]);
+    assert_eq!(faults(poll(&hardware)), ["", "XID 74: an NVLink error", "an uncorrectable memory error", counted]);
+    assert_eq!(faults(poll(&hardware)), [""; 4]);
 }
 
 #[test]
@@ -95,22 +95,22 @@ fn a_card_that_refuses_events_does_not_cost_the_others_theirs() {
     let machine = Machine::nvidia(&[0, 1, 2]);
     machine.set(address(1), format_args!("fail nvmlDeviceRegisterEvents {}", machine::NO_PERMISSION));
     let hardware = hardware(&machine);
-    assert!(warns(&look(&hardware).0, "nvml_gpu_unavailable", &format!("no XIDs of the GPU at {}", address(1))));
+    assert!(warns(&poll(&hardware).0, "nvml_gpu_unavailable", &format!("no XIDs of the GPU at {}", address(1))));
     for card in [0, 2] {
         machine.add(address(card), format_args!("event {} 79", machine::XID));
     }
-    assert_eq!(faults(look(&hardware)), ["XID 79: it has fallen off the bus", "", "XID 79: it has fallen off the bus"]);
+    assert_eq!(faults(poll(&hardware)), ["XID 79: it has fallen off the bus", "", "XID 79: it has fallen off the bus"]);
 }
 
 #[test]
 fn a_lost_card_keeps_its_id_and_is_reported_for_as_long_as_it_is_lost() {
     let machine = Machine::nvidia(&[0, 1]);
     let hardware = hardware(&machine);
-    let before = look(&hardware).0;
+    let before = poll(&hardware).0;
     machine.set(address(0), format_args!("fail * {}", machine::GPU_IS_LOST));
     machine.describe(0, 0, machine::UNKNOWN_UUID);
     for _ in 0..2 {
-        let (found, readings) = look(&hardware);
+        let (found, readings) = poll(&hardware);
         assert_eq!(found.gpus, before.gpus);
         assert_eq!(readings[&found.gpus[1].id].temperature_celsius, Some(31));
         assert_eq!(faults((found, readings)), ["it has fallen off the bus", ""]);
@@ -121,10 +121,10 @@ fn a_lost_card_keeps_its_id_and_is_reported_for_as_long_as_it_is_lost() {
 fn a_fault_seen_just_before_a_hang_is_not_lost() {
     let machine = Machine::nvidia(&[0]);
     let hardware = hardware(&machine);
-    let before = look(&hardware).0;
+    let before = poll(&hardware).0;
     machine.set("driver", "hang nvmlDeviceGetUtilizationRates");
     machine.add(address(0), format_args!("event {} 119", machine::XID));
-    let (found, readings) = look(&hardware);
+    let (found, readings) = poll(&hardware);
     assert!(warns(&found, "nvml_unavailable", "does not answer") && found.gpus == before.gpus);
     assert_eq!(readings[&found.gpus[0].id].temperature_celsius, None);
     eventually(|| !hardware.can_ask());
@@ -151,7 +151,7 @@ fn an_impossible_reading_is_unknown() {
         machine.set(address(0), fact);
     }
     machine.set(address(1), "memory 4294967295 1");
-    let (found, readings) = look(&hardware(&machine));
+    let (found, readings) = poll(&hardware(&machine));
     let Reading {
         utilization_percent, temperature_celsius, slowdown_celsius, shutdown_celsius, memory_used_mib, ..
     } = readings[&found.gpus[0].id];
@@ -166,7 +166,7 @@ fn a_driver_that_has_dropped_the_deprecated_calls_is_asked_by_the_new_ones() {
     machine.add("driver", format_args!("fail nvmlDeviceGetTemperature {}", machine::NO_SUCH_FUNCTION));
     machine.add("driver", "fail nvmlDeviceGetGpuFabricInfo 26");
     machine.set(address(0), "fabric 2 0");
-    let reading = look(&hardware(&machine)).1.pop_first().unwrap().1;
+    let reading = poll(&hardware(&machine)).1.pop_first().unwrap().1;
     assert!(reading.temperature_celsius == Some(31) && matches!(reading.health, Health::Unfit(_)));
 }
 

@@ -26,19 +26,19 @@ pub(super) struct Containers(BTreeMap<GpuId, u32>);
 impl Containers {
     /// Those of `gpus` that a container has. Reads every process's mounts only if the processes
     /// found last time do not account for them all.
-    pub(super) fn having(&mut self, gpus: &[GpuId]) -> Result<Vec<GpuId>> {
-        let mut found = witnesses(gpus.iter().filter_map(|gpu| self.0.get(gpu).copied()))?;
+    pub(super) fn in_use_among(&mut self, gpus: &[GpuId]) -> Result<Vec<GpuId>> {
+        let mut found = find_holders(gpus.iter().filter_map(|gpu| self.0.get(gpu).copied()))?;
         if gpus.iter().all(|gpu| found.contains_key(gpu)) {
             return Ok(gpus.to_vec());
         }
         let entries = fs::read_dir("/proc")?.collect::<Result<Vec<_>, _>>()?;
-        found = witnesses(entries.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()))?;
+        found = find_holders(entries.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()))?;
         self.0 = found;
         Ok(gpus.iter().filter(|gpu| self.0.contains_key(gpu)).cloned().collect())
     }
 }
 
-fn witnesses(pids: impl Iterator<Item = u32>) -> Result<BTreeMap<GpuId, u32>> {
+fn find_holders(pids: impl Iterator<Item = u32>) -> Result<BTreeMap<GpuId, u32>> {
     let mut found = BTreeMap::new();
     for pid in pids {
         let path = format!("/proc/{pid}/mountinfo");

@@ -2,11 +2,11 @@
 
 mod calls;
 mod containers;
-mod keeper;
+mod last_use;
+mod pod_gpus;
 mod prefer;
 mod protocol;
 mod service;
-mod tenure;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -24,9 +24,9 @@ use tokio::task::JoinHandle;
 
 use crate::client::Client;
 use calls::{Kubelet, PLUGIN_FOLDER};
-use keeper::Keeper;
+pub(crate) use last_use::Waits;
+use pod_gpus::PodGpus;
 use service::{PATIENCE, Service};
-pub(crate) use tenure::Waits;
 
 const ROUND: Duration = Duration::from_secs(1);
 
@@ -45,8 +45,8 @@ pub(crate) fn run(agent: Client, root: &Path, resource: String, waits: Waits) ->
     let lock = File::open(PLUGIN_FOLDER).with_context(|| format!("cannot open {PLUGIN_FOLDER}"))?;
     lock.try_lock().with_context(|| format!("another gpufence kubelet-plugin is using {PLUGIN_FOLDER}"))?;
 
-    let keeper = Mutex::new(Keeper::new(agent.clone(), kubelet.clone(), resource.clone(), waits));
-    let service = Arc::new(Service { agent, keeper, offer: watch::Sender::default() });
+    let pod_gpus = Mutex::new(PodGpus::new(agent.clone(), kubelet.clone(), resource.clone(), waits));
+    let service = Arc::new(Service { agent, pod_gpus, offer: watch::Sender::default() });
     let mut plugin = Plugin { service, kubelet, resource, server: None, agent_seen: Instant::now() };
     let mut last_complaint = None;
     loop {
@@ -70,13 +70,13 @@ impl Plugin {
             self.publish()?;
             return self.register();
         }
-        let settled = self.service.keeper().settle();
-        self.publish().and(settled)
+        let reconciled = self.service.pod_gpus().reconcile();
+        self.publish().and(reconciled)
     }
 
     fn publish(&mut self) -> Result<()> {
         let mut offer = self.service.offer.borrow().clone();
-        let outcome = self.service.keeper().offer().map(|fresh| (offer, self.agent_seen) = (fresh, Instant::now()));
+        let outcome = self.service.pod_gpus().offer().map(|fresh| (offer, self.agent_seen) = (fresh, Instant::now()));
         // A short absence of the agent is waited out, since a pod that finds no healthy GPU fails.
         if self.agent_seen.elapsed() > PATIENCE {
             offer.devices.iter_mut().for_each(|device| device.health = view::UNHEALTHY.into());

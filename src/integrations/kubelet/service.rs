@@ -12,7 +12,7 @@ use tokio_stream::wrappers::{UnixListenerStream, WatchStream};
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status};
 
-use super::keeper::Keeper;
+use super::pod_gpus::PodGpus;
 use super::prefer::prefer;
 use super::protocol::device_plugin_server::{DevicePlugin, DevicePluginServer};
 use super::protocol::{
@@ -29,14 +29,14 @@ type Answer<T> = Result<Response<T>, Status>;
 
 pub(super) struct Service {
     pub agent: Client,
-    pub keeper: Mutex<Keeper>,
+    pub pod_gpus: Mutex<PodGpus>,
     /// It has a receiver for as long as a kubelet is watching.
     pub offer: watch::Sender<Offer>,
 }
 
 impl Service {
-    pub(super) fn keeper(&self) -> MutexGuard<'_, Keeper> {
-        self.keeper.lock().expect("no panic is survived")
+    pub(super) fn pod_gpus(&self) -> MutexGuard<'_, PodGpus> {
+        self.pod_gpus.lock().expect("no panic is survived")
     }
 
     pub(super) async fn serve(self: Arc<Self>, listener: UnixListener) {
@@ -64,7 +64,7 @@ impl DevicePlugin for Service {
         request: Request<PreferenceRequest>,
     ) -> Answer<PreferenceResponse> {
         blocking(move || {
-            let (gpus, links) = patiently(is_restart, || Ok((self.agent.gpus()?.gpus, self.agent.links()?.links)))?;
+            let (gpus, links) = with_retries(is_restart, || Ok((self.agent.gpus()?.gpus, self.agent.links()?.links)))?;
             let both_ways = links.iter().flat_map(|Link { a, b, score }| [((a, b), *score), ((b, a), *score)]);
             let scores: BTreeMap<_, _> = both_ways.collect();
             let score = |a: &Gpu, b: &Gpu| scores.get(&(&a.id, &b.id)).copied().unwrap_or(0);
@@ -78,7 +78,7 @@ impl DevicePlugin for Service {
     /// A refusal here ends the pod, and the kubelet admits no other pod while it waits.
     async fn allocate(self: Arc<Self>, request: Request<AllocateRequest>) -> Answer<AllocateResponse> {
         blocking(move || {
-            let equip = |names: &Names| patiently(is_restart, || self.keeper().allocate(&names.devices));
+            let equip = |names: &Names| with_retries(is_restart, || self.pod_gpus().allocate(&names.devices));
             Ok(AllocateResponse { containers: request.get_ref().containers.iter().map(equip).collect::<Result<_>>()? })
         })
         .await
@@ -86,7 +86,7 @@ impl DevicePlugin for Service {
 
     /// After a refusal here, the kubelet tries again later.
     async fn pre_start_container(self: Arc<Self>, request: Request<Names>) -> Answer<()> {
-        blocking(move || patiently(|_| true, || self.keeper().allow_start(&request.get_ref().devices))).await
+        blocking(move || with_retries(|_| true, || self.pod_gpus().allow_start(&request.get_ref().devices))).await
     }
 }
 
@@ -103,7 +103,7 @@ fn is_restart(error: &anyhow::Error) -> bool {
     error.downcast_ref().is_some_and(client::Error::is_restart)
 }
 
-fn patiently<T>(passes: fn(&anyhow::Error) -> bool, call: impl Fn() -> Result<T>) -> Result<T> {
+fn with_retries<T>(passes: fn(&anyhow::Error) -> bool, call: impl Fn() -> Result<T>) -> Result<T> {
     let deadline = Instant::now() + PATIENCE;
     loop {
         match call() {

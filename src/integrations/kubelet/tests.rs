@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use serde_json::{from_value, json};
 
 use super::containers;
+use super::last_use::{LastUse, Waits};
 use super::prefer::prefer;
 use super::protocol::{Assigned, Choice};
-use super::tenure::{Tenure, Waits};
 use super::view::{LABEL, View, gpu_of};
 use crate::wire::{Allocation, DeviceNumber, Gpu, GpuId, State};
 
@@ -176,7 +176,7 @@ fn a_choice_that_cannot_be_met_is_left_to_the_kubelet() {
 fn a_gpu_waits_for_the_next_pod_and_longer_for_a_start() {
     let (now, seconds) = (Instant::now(), Duration::from_secs);
     let waits = Waits { handover: seconds(5), start: seconds(120) };
-    let over = |tenure: Tenure| [4, 6, 121].map(|later| tenure.is_over(now + seconds(later), waits));
-    assert_eq!(over(Tenure::in_use(now)), [false, true, true]);
-    assert_eq!(over(Tenure::starting(now)), [false, false, true]);
+    let over = |last_use: LastUse| [4, 6, 121].map(|later| last_use.is_over(now + seconds(later), waits));
+    assert_eq!(over(LastUse::in_use(now)), [false, true, true]);
+    assert_eq!(over(LastUse::starting(now)), [false, false, true]);
 }

@@ -12,7 +12,7 @@ const ENDING: Duration = Duration::from_secs(1);
 
 impl Node {
     /// Releases the allocations of jobs that Slurm no longer has here.
-    pub(super) fn sweep(&self) -> Result<()> {
+    pub(super) fn release_ended_jobs(&self) -> Result<()> {
         // In this order, a job that starts meanwhile is not taken for one that has ended.
         let (allocations, notes) = (self.jobs()?, note::jobs(&self.name));
         if allocations.is_empty() && notes.is_empty() {

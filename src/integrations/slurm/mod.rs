@@ -42,7 +42,7 @@ impl Hooks<'_> {
         // Slurm keeps the first reason of a drain. One of ours is lifted by the health check; its own
         // "Prolog error" would wait for an administrator.
         let drain = |error: &anyhow::Error| drop(cluster::set_drain(self.node, Some(&format!("{error:#}"))));
-        self.look().inspect_err(drain)?.start(&job, base).inspect_err(|error| {
+        self.fetch_node().inspect_err(drain)?.start(&job, base).inspect_err(|error| {
             if may_pass(error) {
                 drain(error);
             }
@@ -63,28 +63,28 @@ impl Hooks<'_> {
 
     /// What keeps the node drained, if anything.
     pub(crate) fn health_check(&self) -> Result<Option<String>> {
-        let fault = self.fault_after(Node::sweep);
+        let fault = self.fault_after(Node::release_ended_jobs);
         cluster::set_drain(self.node, fault.as_deref())?;
         Ok(fault)
     }
 
     pub(crate) fn gres_conf(&self) -> Result<Vec<String>> {
-        gres::lines(&self.look()?)
+        gres::lines(&self.fetch_node()?)
     }
 
-    fn look(&self) -> Result<Node> {
+    fn fetch_node(&self) -> Result<Node> {
         let client = (self.connect)()?;
         Ok(Node { name: self.node.to_owned(), gpus: gres::select(&client, self.gpus)?, client })
     }
 
     /// A failure to tidy up, or to find out, is a fault too.
     fn fault_after(&self, tidy: impl Fn(&Node) -> Result<()>) -> Option<String> {
-        let fault = self.look().and_then(|node| tidy(&node)).and_then(|()| self.look()?.fault());
+        let fault = self.fetch_node().and_then(|node| tidy(&node)).and_then(|()| self.fetch_node()?.fault());
         fault.unwrap_or_else(|error| Some(format!("{error:#}")))
     }
 }
 
-/// Whether a later job could succeed with nothing mended by hand.
+/// Whether a later job could succeed with nothing repaired by hand.
 fn may_pass(error: &anyhow::Error) -> bool {
     error.downcast_ref::<client::Error>().is_some_and(|error| {
         error.code().is_none_or(|code| matches!(code, Code::InsufficientGpus | Code::NotReady | Code::StoreUnavailable))

@@ -96,7 +96,7 @@ impl Node {
         let id: AllocationId = format!("slurm-{}-{:08x}", job.id, getrandom::u32()?).parse()?;
         match self.client.allocate(&id, &request) {
             Err(error) if error.code() == Some(Code::InsufficientGpus) => {
-                self.sweep()?;
+                self.release_ended_jobs()?;
                 Ok(self.client.allocate(&id, &request)?)
             }
             outcome => Ok(outcome?),

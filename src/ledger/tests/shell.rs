@@ -178,10 +178,13 @@ impl World {
     }
 
     fn remove(&mut self, cgroup: &Cgroup) -> bool {
+        if !self.kernel.occupants(cgroup).is_empty() {
+            return self.bug == Some(Bug::FreesBeforeEmpty);
+        }
         for attached in cgroup.attached.iter().filter(|attached| self.kernel.is_same(attached)).collect::<Vec<_>>() {
             self.set_fence(&attached.path, None);
         }
-        self.kernel.remove(&cgroup.path) || self.bug == Some(Bug::FreesBeforeEmpty)
+        self.kernel.remove(&cgroup.path)
     }
 
     fn label(&mut self, record: &Record) {

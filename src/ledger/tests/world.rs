@@ -52,6 +52,8 @@ pub(super) struct World {
     pub crash_after: Option<u32>,
     pub is_down: bool,
     pub bug: Option<Bug>,
+    /// Each effect is printed as it is carried out.
+    pub is_traced: bool,
     last_ticket: u64,
 }
 
@@ -97,6 +99,7 @@ impl World {
             crash_after: None,
             is_down: true,
             bug: None,
+            is_traced: false,
             last_ticket: 0,
         };
         world.kernel.gpus = (0..GPUS).map(gpu).collect();
@@ -163,6 +166,9 @@ impl World {
     }
 
     fn carry_out(&mut self, effect: Effect) -> Option<Event> {
+        if self.is_traced {
+            println!("      {:.100}", summary(&effect));
+        }
         match effect {
             Effect::Task(record, task) => Some(Event::Done(record.id.clone(), self.run_task(&record, task))),
             Effect::Host(effect) => self.run_on_host(effect),
@@ -243,6 +249,20 @@ impl World {
             Ok(NamedProcesses { caller_cgroups: Vec::new(), members, tie })
         };
         Command::Allocate(Arc::new(Application { gpu_names: request.gpu_ids.clone(), processes: find(), request }))
+    }
+}
+
+fn summary(effect: &Effect) -> String {
+    match effect {
+        Effect::Task(record, task) => format!("{} ({}): {task:?}", record.id, record.phase()),
+        Effect::Store(StoreEffect::Label(record)) => format!("{} ({}): Label", record.id, record.phase()),
+        Effect::Store(StoreEffect::Save(Batch { records, .. })) => {
+            format!(
+                "Save {:?}",
+                Vec::from_iter(records.iter().map(|(id, it)| (id.as_str(), it.as_ref().map(|it| it.phase()))))
+            )
+        }
+        other => format!("{other:?}"),
     }
 }
 

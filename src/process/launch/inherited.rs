@@ -9,7 +9,7 @@ const OOM_SCORE: &str = "/proc/self/oom_score_adj";
 
 /// Call it first, while the process has one thread and has opened nothing.
 #[allow(unsafe_code)]
-pub(super) fn shed() -> Result<()> {
+pub(super) fn reset() -> Result<()> {
     // The fence is checked at `open`, and a driver's library may have left a GPU open in the agent.
     let names = fs::read_dir("/proc/self/fd")?.map(|entry| entry.map(|entry| entry.file_name()));
     for name in names.collect::<Result<Vec<_>, _>>()? {

@@ -58,13 +58,13 @@ pub(crate) enum Outcome {
 }
 
 /// A supervisor that waits for its order. It ends by itself if none comes.
-pub(crate) struct Waiting {
+pub(crate) struct Supervisor {
     pub pid: u32,
     line: UnixStream,
     child: tokio::process::Child,
 }
 
-impl Waiting {
+impl Supervisor {
     pub(crate) fn spawn() -> Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;

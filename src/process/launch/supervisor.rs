@@ -26,7 +26,7 @@ const NOT_STARTED: i32 = 127;
 pub(crate) fn supervise() -> Result<()> {
     // The SIGTERM that the whole cgroup gets is for the command.
     SigSet::all().thread_block()?;
-    inherited::shed()?;
+    inherited::reset()?;
     let mut agent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     dup2_stdin(File::open("/dev/null")?)?;
     setsid()?;

@@ -92,7 +92,11 @@ impl Counts {
         registry.register("releases", "Ended allocations, by reason", self.releases.clone());
         registry.register("gpu_faults", "Times that a GPU became unhealthy", self.faults.clone());
         registry.register("gpu_xids", "XID errors of NVIDIA cards, whether or not they withheld one", xids(snapshot));
-        registry.register("repairs", "Differences from the kernel, mended", ConstCounter::new(snapshot.node.repairs()));
+        registry.register(
+            "repairs",
+            "Differences from the kernel, repaired",
+            ConstCounter::new(snapshot.node.repairs()),
+        );
     }
 
     /// Counts the events since the last request. That takes no thread, and a scrape is a request too.

@@ -23,10 +23,15 @@ struct Simulation {
 
 /// The number of crashes, or the promise that was broken.
 fn run(steps: &[Step], bug: Option<Bug>) -> Result<u64, String> {
+    simulate(steps, bug, false)
+}
+
+fn simulate(steps: &[Step], bug: Option<Bug>, is_traced: bool) -> Result<u64, String> {
     let mut simulation = Simulation { world: World::new(), promises: Promises::default(), crashes: 0 };
-    simulation.world.bug = bug;
+    (simulation.world.bug, simulation.world.is_traced) = (bug, is_traced);
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         steps.iter().try_for_each(|step| {
+            is_traced.then(|| println!("{}", describe(step)));
             simulation.take(step);
             simulation.check()
         })?;
@@ -53,10 +58,9 @@ fn shrink(mut steps: Vec<Step>, bug: Option<Bug>) -> Vec<Step> {
     if steps.len() < before { shrink(steps, bug) } else { steps }
 }
 
-/// One on each line, without the fields that are not set.
-fn describe(steps: &[Step]) -> String {
-    let unset = regex::Regex::new(r"\w+: (None|false|\[\]|\{\}),? ").unwrap();
-    steps.iter().map(|step| format!("\n  {}", unset.replace_all(&format!("{step:?}"), ""))).collect()
+/// Without the fields that are not set.
+fn describe(step: &Step) -> String {
+    regex::Regex::new(r"\w+: (None|false|\[\]|\{\}),? ").unwrap().replace_all(&format!("{step:?}"), "").into_owned()
 }
 
 #[test]
@@ -66,8 +70,8 @@ fn no_order_of_events_failures_and_crashes_breaks_a_promise() {
     let (mut crashes, mut seed) = (0, first);
     while crashes < wanted {
         crashes += run(&steps(seed), None).unwrap_or_else(|_| {
-            let fewest = shrink(steps(seed), None);
-            panic!("GPUFENCE_SEED={seed}: {}, after:{}", run(&fewest, None).unwrap_err(), describe(&fewest))
+            let broken = simulate(&shrink(steps(seed), None), None, true).unwrap_err();
+            panic!("with GPUFENCE_SEED={seed}, the steps above break promise {broken}")
         });
         seed += 1;
     }
@@ -80,7 +84,11 @@ fn each_planted_bug_is_found_and_shrunk_to_a_few_steps() {
     for bug in [FreesBeforeEmpty, OverlooksEscapes, WritesNoLabels, StoresNoQueue, StoresLast, RepliesEarly] {
         let failing = (0..2000).map(steps).find(|steps| run(steps, Some(bug)).is_err());
         let fewest = shrink(failing.unwrap_or_else(|| panic!("{bug:?} is not found")), Some(bug));
-        assert!(fewest.len() <= 20 && run(&fewest, None).is_ok(), "{bug:?}:{}", describe(&fewest));
+        assert!(
+            fewest.len() <= 20 && run(&fewest, None).is_ok(),
+            "{bug:?}: {:#?}",
+            Vec::from_iter(fewest.iter().map(describe))
+        );
         println!("{bug:?}, in {} steps: {}", fewest.len(), run(&fewest, Some(bug)).unwrap_err());
     }
 }

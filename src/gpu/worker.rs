@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 
 type Job<S> = Box<dyn FnOnce(&mut S) + Send>;
 
-/// The thread owns an `S`, which need not be `Send`, and ends when the runner is dropped.
-pub(super) struct Runner<S> {
+/// The thread owns an `S`, which need not be `Send`, and ends when the worker is dropped.
+pub(super) struct Worker<S> {
     jobs: mpsc::Sender<Job<S>>,
     /// When the job in hand should be done.
     due: Arc<Mutex<Option<Instant>>>,
 }
 
-impl<S: 'static> Runner<S> {
+impl<S: 'static> Worker<S> {
     pub(super) fn spawn(name: &str, state: impl FnOnce() -> S + Send + 'static) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel::<Job<S>>();
         std::thread::Builder::new().name(name.into()).spawn(move || {

@@ -11,13 +11,13 @@ pub(crate) struct Waits {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Tenure {
+pub(super) struct LastUse {
     needed_at: Instant,
     /// A container has been allowed to start, and nothing shows it yet.
     starting: bool,
 }
 
-impl Tenure {
+impl LastUse {
     /// A pod has the GPU now.
     pub(super) fn in_use(now: Instant) -> Self {
         Self { needed_at: now, starting: false }

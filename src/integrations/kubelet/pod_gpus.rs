@@ -14,29 +14,29 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::calls::Kubelet;
 use super::containers::Containers;
+use super::last_use::{LastUse, Waits};
 use super::protocol::{Assigned, Equipment, Offer};
-use super::tenure::{Tenure, Waits};
 use super::view::{LABEL, View, gpu_of};
 use crate::client::Client;
 use crate::integrations::host::Nodes;
 use crate::integrations::is_withheld;
 use crate::wire::{Allocation, AllocationFilter, AllocationId, Gpu, GpuId, Release, Request, State, WithheldReason};
 
-pub(super) struct Keeper {
+pub(super) struct PodGpus {
     agent: Client,
     kubelet: Kubelet,
     resource: String,
     waits: Waits,
     containers: Containers,
-    tenures: BTreeMap<AllocationId, Tenure>,
+    last_uses: BTreeMap<AllocationId, LastUse>,
     /// The kubelet's last answer.
     assigned: Vec<Assigned>,
 }
 
-impl Keeper {
+impl PodGpus {
     pub(super) fn new(agent: Client, kubelet: Kubelet, resource: String, waits: Waits) -> Self {
-        let (containers, tenures, assigned) = Default::default();
-        Self { agent, kubelet, resource, waits, containers, tenures, assigned }
+        let (containers, last_uses, assigned) = Default::default();
+        Self { agent, kubelet, resource, waits, containers, last_uses, assigned }
     }
 
     fn view(&self) -> Result<View> {
@@ -59,7 +59,7 @@ impl Keeper {
             let gpu = view.find(name)?;
             view.check_in_service(gpu)?;
             let hold = self.take(&view, gpu)?;
-            self.tenures.insert(hold.id.clone(), Tenure::in_use(Instant::now()));
+            self.last_uses.insert(hold.id.clone(), LastUse::in_use(Instant::now()));
             holds.push(hold);
         }
         Ok(view.equipment(&holds))
@@ -70,7 +70,7 @@ impl Keeper {
     pub(super) fn allow_start(&mut self, names: &[String]) -> Result<()> {
         let view = self.view()?;
         let gpus = names.iter().map(|name| view.find(name)).collect::<Result<Vec<&Gpu>>>()?;
-        let occupied = self.containers.having(&gpus.iter().map(|gpu| gpu.id.clone()).collect::<Vec<_>>())?;
+        let occupied = self.containers.in_use_among(&gpus.iter().map(|gpu| gpu.id.clone()).collect::<Vec<_>>())?;
         let is_busy = |gpu: &Gpu| is_withheld(gpu, WithheldReason::Busy);
         if let Some(gpu) = gpus.iter().find(|gpu| occupied.contains(&gpu.id) || is_busy(gpu)) {
             bail!("GPU {} is still in use by an earlier container or another process", gpu.index);
@@ -80,27 +80,27 @@ impl Keeper {
         self.assigned = self.kubelet.assigned()?;
         let (listed, now) = (self.listed(), Instant::now());
         for (gpu, hold) in gpus.iter().zip(holds) {
-            let tenure = if listed.contains(&gpu.id) { Tenure::in_use(now) } else { Tenure::starting(now) };
-            self.tenures.insert(hold.id, tenure);
+            let last_use = if listed.contains(&gpu.id) { LastUse::in_use(now) } else { LastUse::starting(now) };
+            self.last_uses.insert(hold.id, last_use);
         }
         Ok(())
     }
 
     /// Frees the GPUs of finished pods, and takes back those that the ledger has lost.
-    pub(super) fn settle(&mut self) -> Result<()> {
+    pub(super) fn reconcile(&mut self) -> Result<()> {
         let view = self.view()?;
         self.assigned = self.kubelet.assigned()?;
         let (listed, now) = (self.listed(), Instant::now());
         let unlisted: Vec<GpuId> =
             view.holds().map(|(gpu, _)| gpu.clone()).filter(|gpu| !listed.contains(gpu)).collect();
-        let running = self.containers.having(&unlisted)?;
-        self.tenures.retain(|id, _| view.holds().any(|(_, hold)| hold.id == *id));
+        let running = self.containers.in_use_among(&unlisted)?;
+        self.last_uses.retain(|id, _| view.holds().any(|(_, hold)| hold.id == *id));
         for (gpu, hold) in view.holds() {
             // An earlier run of the plugin may have allowed a start just before it ended.
-            let tenure = self.tenures.entry(hold.id.clone()).or_insert(Tenure::starting(now));
+            let last_use = self.last_uses.entry(hold.id.clone()).or_insert(LastUse::starting(now));
             if listed.contains(gpu) || running.contains(gpu) {
-                *tenure = Tenure::in_use(now);
-            } else if tenure.is_over(now, self.waits) {
+                *last_use = LastUse::in_use(now);
+            } else if last_use.is_over(now, self.waits) {
                 self.agent.release(&hold.id, Release::default())?;
                 tracing::info!(%gpu, allocation = %hold.id, "released");
             }

@@ -21,7 +21,7 @@ fn repairs(host: &Host) -> u64 {
 }
 
 /// Opens the fence as a runtime's update would.
-pub fn tear(host: &Host, cgroup: &Path) {
+pub fn open_fence(host: &Host, cgroup: &Path) {
     match host.mode {
         Mode::V2 => assert_eq!(strip_programs(cgroup), 1),
         _ => fs::write(cgroup.join("devices.allow"), "c 195:5 rw").unwrap(),
@@ -31,7 +31,7 @@ pub fn tear(host: &Host, cgroup: &Path) {
 fn a_torn_fence_is_mended_and_counted(mut host: Host) {
     host.start();
     let (a, cgroup) = (host.grant_gpus("a", 2), host.root.join("a"));
-    tear(&host, &cgroup);
+    open_fence(&host, &cgroup);
     eventually("the repair", || repairs(&host) == 1);
     assert_eq!(host.reachable(&a, &EIGHT), EIGHT[..2]);
     xattr::remove(&cgroup, "trusted.gpufence.record").unwrap();
@@ -46,7 +46,7 @@ fn a_torn_fence_is_mended_and_counted(mut host: Host) {
         }
     }
     host.lose_store();
-    tear(&host, &cgroup);
+    open_fence(&host, &cgroup);
     assert!(host.reachable(&a, &EIGHT).contains(&"195:5"));
     host.start();
     assert_eq!((host.reachable(&a, &EIGHT), host.allocation("a")), (EIGHT[..2].to_vec(), a));
@@ -56,7 +56,7 @@ fn a_torn_fence_is_mended_and_counted(mut host: Host) {
 fn allocations_with_the_same_rules_keep_them_apart(mut host: Host) {
     host.set(json!({"gpus": {"declared_memory_mib": 3000}})).start();
     let [a, b, c] = ["a", "b", "c"].map(|id| host.grant(id, json!({"gpu_count": 1, "share_mib": 1000})));
-    tear(&host, &host.root.join("b"));
+    open_fence(&host, &host.root.join("b"));
     assert_eq!(host.reachable(&a, &EIGHT), EIGHT[..1]);
     host.release("a");
     eventually("the repair", || repairs(&host) == 1);
