@@ -22,7 +22,7 @@ const PROGRAM: [(u8, u8, i16, u32); 10] = [
 ];
 
 /// The first folder gets the rules. The others are in the hierarchies that a job only joins.
-pub fn fence_and_remove(mode: Mode, folders: &[PathBuf], meanwhile: impl FnOnce()) {
+pub fn fence_and_remove(mode: Mode, folders: &[PathBuf]) {
     folders.iter().for_each(|folder| fs::create_dir(folder).unwrap());
     let folder = &folders[0];
     if mode == Mode::V1 {
@@ -32,7 +32,6 @@ pub fn fence_and_remove(mode: Mode, folders: &[PathBuf], meanwhile: impl FnOnce(
         let (cgroup, program) = (File::open(folder).unwrap(), load());
         bpf::call(bpf::ATTACH, &[cgroup.as_raw_fd() as u32, program.as_raw_fd() as u32, bpf::CGROUP_DEVICE, 2]);
     }
-    meanwhile();
     folders.iter().for_each(|folder| fs::remove_dir(folder).unwrap());
 }
 

@@ -26,7 +26,7 @@ pub fn beside_the_kernel(bench: &Bench, report: &mut Report) {
     let bare: Vec<Vec<PathBuf>> = agents.iter().map(|(_, _, host)| bare_folders(host)).collect();
     for _ in 0..bench.sized(TURNS) {
         for (((_, _, host), [ours, floor]), folders) in agents.iter().zip(&mut times).zip(&bare) {
-            floor.time(EACH_TURN, || floor::fence_and_remove(host.mode, folders, || ()));
+            floor.time(EACH_TURN, || floor::fence_and_remove(host.mode, folders));
             turn(host, ours);
         }
     }

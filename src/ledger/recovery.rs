@@ -213,6 +213,8 @@ impl Ledger {
         self.take_report(report, now.uptime);
         self.update_all(|record| restart_lease(record, now));
         self.look_up_owners();
+        // Only the store knows when the jobs that a reboot ended were last running.
+        self.forget_released(0);
         self.recovery.is_done = true;
         self.effects.push(Effect::Publish(Notice::Ready));
     }

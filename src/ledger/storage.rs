@@ -130,7 +130,7 @@ impl Ledger {
         }
     }
 
-    fn forget_released(&mut self, keep: usize) {
+    pub(super) fn forget_released(&mut self, keep: usize) {
         let excess = self.storage.released.len().saturating_sub(keep);
         for id in self.storage.released.drain(..excess) {
             let record = self.node.record(&id).filter(|record| record.phase() == Phase::Released).cloned();

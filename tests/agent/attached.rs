@@ -7,7 +7,7 @@ use crate::repair::open_fence;
 use crate::support::*;
 
 on_both_versions!(
-    an_attached_cgroup_is_fenced_mended_and_handed_back,
+    an_attached_cgroup_is_fenced_repaired_and_handed_back,
     some_cgroups_cannot_be_attached,
     a_cgroup_made_anew_is_not_the_one_being_released,
     the_guard_holds_until_it_is_lifted,
@@ -18,7 +18,7 @@ fn attach(host: &Host, id: &str, cgroup: &Path) -> (u16, Value) {
     host.call("POST", &format!("/v1/allocations/{id}/cgroups"), json!({"path": host.name_of(cgroup)}))
 }
 
-fn an_attached_cgroup_is_fenced_mended_and_handed_back(mut host: Host) {
+fn an_attached_cgroup_is_fenced_repaired_and_handed_back(mut host: Host) {
     let (theirs, later) = (host.scratch.join("theirs"), host.scratch.join("theirs/later"));
     fs::create_dir_all(theirs.join("child")).unwrap();
     let job = host.sleeper_in(&theirs.join("child"));

@@ -6,7 +6,7 @@ use std::path::Path;
 use crate::support::*;
 
 on_both_versions!(
-    strangers_are_adopted_or_removed,
+    unknown_cgroups_are_adopted_or_removed,
     a_record_is_checked_at_the_cgroup_that_it_names,
     a_reboot_is_told_from_a_restart,
     a_half_made_grant_is_undone,
@@ -20,7 +20,7 @@ fn edit_store(host: &Host, statements: &str) {
     rusqlite::Connection::open(host.dir.join("state/state.db")).unwrap().execute_batch(statements).unwrap();
 }
 
-fn strangers_are_adopted_or_removed(mut host: Host) {
+fn unknown_cgroups_are_adopted_or_removed(mut host: Host) {
     let (busy, empty) = (host.root.join("container_1"), host.root.join("leftover"));
     fs::create_dir_all(empty.join("nested")).unwrap();
     fs::create_dir_all(&busy).unwrap();

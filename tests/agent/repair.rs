@@ -8,7 +8,7 @@ use crate::recovery::nvidia_card;
 use crate::support::*;
 
 on_both_versions!(
-    a_torn_fence_is_mended_and_counted,
+    a_changed_fence_is_repaired_and_counted,
     allocations_with_the_same_rules_keep_them_apart,
     a_repair_never_blocks_a_kept_device_or_opens_a_denied_one,
     a_driver_that_loads_later_opens_for_old_and_new_jobs,
@@ -28,7 +28,7 @@ pub fn open_fence(host: &Host, cgroup: &Path) {
     }
 }
 
-fn a_torn_fence_is_mended_and_counted(mut host: Host) {
+fn a_changed_fence_is_repaired_and_counted(mut host: Host) {
     host.start();
     let (a, cgroup) = (host.grant_gpus("a", 2), host.root.join("a"));
     open_fence(&host, &cgroup);
