@@ -56,8 +56,8 @@ pub(super) fn listings(host: &Host) -> impl Iterator<Item = PathBuf> {
 
 pub(super) fn adapters(host: &Host) -> Vec<Adapter> {
     let pci = pci_to_search(host).into_iter().flat_map(host::entries).map(|(_, folder)| folder);
-    // A node's folder is <device>/drm/<node>.
-    let nodes = CLASSES.into_iter().flat_map(|class| host::entries(host.path(class)));
+    // A node's folder is <device>/drm/<node>. The class also has a plain file, `version`.
+    let nodes = CLASSES.into_iter().flat_map(|class| host::entries(host.path(class))).filter(|(_, node)| node.is_dir());
     let owners = nodes.filter_map(|(_, node)| Some(owner(node.canonicalize().ok()?.ancestors().nth(2)?).to_owned()));
     let adapter = |folder: PathBuf| {
         let children = host::numbered(&folder, "virtio").into_iter().map(|(_, child)| Nodes::of(&child));

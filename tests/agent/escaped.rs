@@ -71,7 +71,9 @@ fn a_gpu_stays_taken_until_an_escaped_process_closes_it_also_through_restarts(mu
     let _turn = take_turn();
     start(&mut host);
     nix::unistd::mkfifo(&host.dir.join("gate"), nix::sys::stat::Mode::S_IRWXU).unwrap();
-    let job = run(&host, &[], "(leave; echo $BASHPID > left; read < gate; exec sleep 600 3<&-) & exit");
+    // The parent ends last: without rounds, the agent looks at a cgroup only when a process of it ends.
+    let child = "leave; echo $BASHPID > left; read < gate; exec sleep 600 3<&-";
+    let job = run(&host, &[], &format!("({child}) & until [ -s left ]; do sleep 0.01; done"));
     let escaped = wait_for_file(&host, "left");
     host.wait(job);
     host.expect(202, "PUT", "/v1/allocations/next", json!({"gpu_count": 1, "queue": true}));
