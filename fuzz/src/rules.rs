@@ -28,7 +28,7 @@ fn check_restricted(before: &RuleList, grants: usize) {
     // The last is a declared GPU among the devices of an ordinary driver.
     let gpu_nodes = [(195, 0), (195, 1), (226, 128), (1, 7)].map(node);
     let classes = DeviceClasses {
-        desktop_nodes: BTreeSet::new(),
+        desktop_nodes: Default::default(),
         gpu_majors: [195, 226].into(),
         gpu_nodes: gpu_nodes.into(),
         exempt: [(195, 255), (226, 0)].map(node).into(),

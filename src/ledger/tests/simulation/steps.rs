@@ -166,7 +166,7 @@ impl Simulation {
             self.crashes += 1;
             self.promises.note_crash();
             // A second crash may come during recovery.
-            self.world.crash_after = (self.crashes % 5 == 0).then_some((self.crashes % 23) as u32);
+            self.world.crash_after = self.crashes.is_multiple_of(5).then_some((self.crashes % 23) as u32);
             self.world.now = self.world.now.plus(Duration::from_millis(100));
             self.world.start();
         }
