@@ -36,6 +36,7 @@ mod ledger;
 mod model;
 mod placement;
 mod process;
+mod replay;
 mod store;
 #[cfg(test)]
 mod testing;

@@ -97,10 +97,10 @@ fn live_through(mut record: Record) {
         let granted = world.ledger.node().record(&id).filter(|_| id != record.id).map_or(&[][..], |new| new.gpus());
         let overlaps = granted.iter().any(|new| record.gpus().iter().any(|grant| grant.id == new.id));
         assert!(!overlaps || share_mib.and(record.request.share_mib).is_some(), "a GPU has two owners");
-        call(&mut world, &id, Command::Release { grace: None });
+        call(&mut world, &id, Command::Release { grace: None, reason: None });
     }
 
-    call(&mut world, &record.id, Command::Release { grace: Some(Duration::ZERO) });
+    call(&mut world, &record.id, Command::Release { grace: Some(Duration::ZERO), reason: None });
     world.pass(Duration::from_secs(1));
     let node = world.ledger.node();
     assert!(node.records().all(|record| record.phase() == Phase::Released));

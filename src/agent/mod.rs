@@ -13,14 +13,16 @@ mod executor;
 mod mirror;
 mod observe;
 mod persister;
+mod policy;
 mod publisher;
 mod reads;
 mod requests;
+mod reservations;
 mod start;
 mod usage;
 mod worker;
 
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use tokio::sync::watch;
 
@@ -28,11 +30,12 @@ use crate::config::Config;
 use crate::fence::Fence;
 use crate::gpu::{self, Hardware};
 pub(crate) use crate::ledger::Caller;
-use crate::ledger::{Event, NodeState};
+use crate::ledger::{Event, Forecast, NodeState};
 use crate::model::{Code, Now, Refusal, Warning};
 use crate::store::Archive;
 pub(crate) use events::Change;
 pub(crate) use mirror::Mirror;
+pub(crate) use policy::policy;
 pub(crate) use start::{Starting, make_state_folder, teardown};
 
 /// The state at one moment.
@@ -42,6 +45,18 @@ pub(crate) struct Snapshot {
     pub warnings: Vec<Warning>,
     /// That of the last event.
     pub revision: u64,
+    forecast: OnceLock<Forecast>,
+}
+
+impl Snapshot {
+    fn new(node: NodeState, warnings: Vec<Warning>, revision: u64) -> Self {
+        Self { node, warnings, revision, forecast: OnceLock::new() }
+    }
+
+    /// The first reader that needs it works it out.
+    pub(crate) fn forecast(&self) -> &Forecast {
+        self.forecast.get_or_init(|| Forecast::new(&self.node, now()))
+    }
 }
 
 /// What all of the agent's threads have in common.

@@ -1,5 +1,6 @@
 //! The effects on the store and the labels.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,10 +36,17 @@ impl Persister {
                 let found = self.with_store("read", |store| store.released(&id));
                 Event::LookedUp(id, found.map(|record| record.map(Arc::new)))
             }
+            StoreEffect::LookUpDependencies(id, others) => {
+                let find = |store: &mut Store| {
+                    others.into_iter().map(|other| Ok((other.clone(), store.released(&other)?.map(Arc::new)))).collect()
+                };
+                Event::DependenciesLookedUp(id, self.with_store("read", find))
+            }
             StoreEffect::Label(record) => Event::Labelled(record.id.clone(), label(&record).map_err(cause)),
             StoreEffect::Save(batch) => {
-                let records = batch.records.iter().map(|(id, record)| (id, record.as_deref()));
-                let saved = self.with_store("write", |store| store.save(records, batch.inventory.as_deref()));
+                let (records, launches, past_use) = (&batch.records, &batch.launches, &batch.past_use);
+                let changes = store::Changes { records, launches, past_use, inventory: batch.inventory.as_deref() };
+                let saved = self.with_store("write", |store| store.save(&changes));
                 Event::Saved(batch, saved)
             }
             StoreEffect::NoteUptime => {
@@ -73,10 +81,12 @@ impl Persister {
             // Its repair reports a label that cannot be read.
             label => Ok((record, label.ok().flatten().flatten())),
         };
+        let awaited = BTreeSet::from_iter(contents.records.iter().flat_map(|record| &record.waits_for));
+        let dependencies = awaited.into_iter().filter_map(|id| store.released(id).ok()?).collect();
         let records = contents.records.into_iter().map(with_label).collect::<Result<_>>()?;
         self.store = Some(store);
-        let store::Contents { inventory, set_aside, damaged_rows, .. } = contents;
-        Ok(Some(Box::new(StoreContents { records, inventory, set_aside, damaged_rows })))
+        let store::Contents { inventory, past_use, set_aside, damaged_rows, .. } = contents;
+        Ok(Some(Box::new(StoreContents { records, dependencies, inventory, past_use, set_aside, damaged_rows })))
     }
 }
 

@@ -34,7 +34,7 @@ impl Publisher {
         }
         let (notices, old) = (std::mem::take(&mut self.notices), self.agent.snapshot());
         let warnings = self.agent.fence.warnings.iter().cloned().chain(node.warnings()).collect();
-        let mut new = Snapshot { node: node.clone(), warnings, revision: old.revision };
+        let mut new = Snapshot::new(node.clone(), warnings, old.revision);
         let changes = changes(&notices);
         if let Some(mirroring) = &mut self.mirroring {
             mirroring.advance(&old, &new, &changes, &notices);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{Agent, Caller, blocking, failed, unavailable};
 use crate::fence;
 use crate::ledger::{no_such_allocation, wrong_state};
-use crate::model::{AllocationId, Code, DeviceNumber, Phase, Record, Refusal};
+use crate::model::{AllocationId, Code, DeviceNumber, Launch, Phase, Record, Refusal};
 use crate::process::launch;
 
 impl Agent {
@@ -24,14 +24,15 @@ impl Agent {
         record.ok_or_else(|| no_such_allocation(id))
     }
 
-    /// What `select` makes of the newest released records that it accepts.
+    /// What `select` makes of the released records that it accepts: those `after` a place, or else the last.
     pub(crate) async fn released<T: Send + 'static>(
         &self,
+        after: Option<(i64, String)>,
         select: impl FnMut(Record) -> Option<T> + Send + 'static,
         most: usize,
     ) -> Result<Vec<T>, Refusal> {
         let agent = self.clone();
-        blocking(move || agent.archive.newest(select, most)).await.map_err(unavailable)
+        blocking(move || agent.archive.list(after, select, most)).await.map_err(unavailable)
     }
 
     /// The record once it has got as far as `phase`, or as it stands after `patience`.
@@ -73,13 +74,31 @@ impl Agent {
         .await
     }
 
+    /// The launch as it was sent, for a caller who may manage its allocation.
+    pub(crate) async fn sent_launch(&self, caller: &Caller, id: &AllocationId) -> Result<Launch, Refusal> {
+        let (agent, record) = (self.clone(), self.record(id).await?);
+        caller.may_manage(&record)?;
+        let launch = blocking(move || agent.archive.launch(&record)).await.map_err(unavailable)?;
+        launch.ok_or_else(|| Code::NotFound.because(format!("the agent has no launch for {id}")))
+    }
+
+    /// That of a launched command that has ended, while other processes keep its allocation.
+    pub(crate) async fn exit_code_so_far(&self, record: Arc<Record>) -> Option<i32> {
+        let state_dir = record.launch().filter(|_| record.is_fenced()).map(|_| self.settings.state_dir())?;
+        blocking(move || launch::exit_code_so_far(&launch::folder_of(&state_dir, &record)?)).await
+    }
+
     /// A launched command's folder, for a caller who may read its logs.
     pub(crate) async fn launch_folder(&self, caller: &Caller, id: &AllocationId) -> Result<PathBuf, Refusal> {
         caller.may_allocate()?;
         let record = self.record(id).await?;
         caller.may_manage(&record)?;
         let folder = launch::folder_of(&self.settings.state_dir(), &record);
-        let folder = folder.ok_or_else(|| Code::NotFound.because(format!("nothing was launched in {id}")))?;
+        let absent = match record.submitted {
+            Some(_) => format!("{id} has no log: its command has not been started"),
+            None => format!("nothing was launched in {id}"),
+        };
+        let folder = folder.ok_or_else(|| Code::NotFound.because(absent))?;
         match folder.is_dir() {
             true => Ok(folder),
             false => {

@@ -5,13 +5,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use sha2::{Digest, Sha256};
+use nix::sys::signal::Signal;
 use tokio::sync::oneshot;
 
-use super::{Agent, Caller, blocking, failed, gpu_name, start};
-use crate::config::{CgroupName, Users};
-use crate::ledger::{Answer, Application, Call, Candidate, Command, CordonRequest, Event, NamedProcesses, Ticket};
-use crate::model::{AllocationId, Code, Cordon, KnownGpu, Launch, Phase, Record, Refusal, Request, Role};
+use super::{Agent, Caller, blocking, failed, gpu_name};
+use crate::config::CgroupName;
+use crate::ledger::{
+    Answer, Application, Call, Candidate, Command, CordonRequest, Event, LaunchOrder, NamedProcesses, Ticket,
+};
+use crate::model::{
+    AllocationId, Code, Cordon, KnownGpu, Launch, Phase, Record, Refusal, Request, Role, check_priority, check_seconds,
+    shortened,
+};
 use crate::process::{self, launch};
 
 const MAX_CGROUP_NAME_BYTES: usize = 512;
@@ -40,9 +45,21 @@ pub(crate) struct Made {
 }
 
 impl Agent {
-    pub(crate) async fn allocate(&self, caller: Caller, id: AllocationId, request: Request) -> Result<Made, Refusal> {
+    pub(crate) async fn allocate(
+        &self,
+        caller: Caller,
+        id: AllocationId,
+        mut request: Request,
+    ) -> Result<Made, Refusal> {
         caller.may_allocate()?;
         request.check()?;
+        let launch = match request.launch.take() {
+            Some(launch) => Some(launch_order(launch, caller.owner.uid()).await?),
+            None => None,
+        };
+        let command = request.command.take();
+        let command =
+            launch.as_ref().map(|order| &order.launch.command).or(command.as_ref()).map(|words| shortened(words));
         // A pid of 0 is that of a caller in a pid namespace that the agent cannot see into.
         let from = caller.pid.filter(|pid| caller.role == Role::User && *pid != 0);
         let (agent, pids, tie) = (self.clone(), request.pids.clone(), request.tied_to_pid);
@@ -59,7 +76,12 @@ impl Agent {
         };
         let processes = if names_none { find() } else { blocking(find).await };
         let gpu_names = request.gpu_ids.as_ref().map(|names| names.iter().map(|name| gpu_name(name)).collect());
-        self.call(caller, id, Command::Allocate(Arc::new(Application { request, gpu_names, processes }))).await
+        self.call(
+            caller,
+            id,
+            Command::Allocate(Arc::new(Application { request, command, launch, gpu_names, processes })),
+        )
+        .await
     }
 
     /// With a `grace`, ends its processes. Waits for the release timeout at most.
@@ -68,8 +90,9 @@ impl Agent {
         caller: Caller,
         id: AllocationId,
         grace: Option<Duration>,
+        reason: Option<String>,
     ) -> Result<Arc<Record>, Refusal> {
-        let record = self.call(caller, id, Command::Release { grace }).await?.record;
+        let record = self.call(caller, id, Command::Release { grace, reason }).await?.record;
         match record.phase() {
             Phase::Released => Ok(record),
             _ => self.wait(&record.id, Phase::Released, self.settings.cgroups.release_timeout()).await,
@@ -78,6 +101,28 @@ impl Agent {
 
     pub(crate) async fn renew(&self, caller: Caller, id: AllocationId) -> Result<Arc<Record>, Refusal> {
         Ok(self.call(caller, id, Command::Renew).await?.record)
+    }
+
+    pub(crate) async fn change(
+        &self,
+        caller: Caller,
+        id: AllocationId,
+        seconds: Option<u64>,
+        priority: Option<i32>,
+    ) -> Result<Arc<Record>, Refusal> {
+        check_seconds("time_limit_seconds", seconds).and(check_priority(priority))?;
+        Ok(self
+            .call(caller, id, Command::Change { time_limit: seconds.map(Duration::from_secs), priority })
+            .await?
+            .record)
+    }
+
+    pub(crate) async fn signal(&self, caller: Caller, id: AllocationId, name: &str) -> Result<Arc<Record>, Refusal> {
+        let name = name.trim().to_ascii_uppercase();
+        let signal: Signal = format!("SIG{}", name.trim_start_matches("SIG")).parse().map_err(|_| {
+            Code::InvalidRequest.because(format!("signal is {name:.40?}, and must be a name such as USR1 or TERM"))
+        })?;
+        Ok(self.call(caller, id, Command::Signal(signal as i32)).await?.record)
     }
 
     pub(crate) async fn join(&self, caller: Caller, id: AllocationId, pid: u32) -> Result<Arc<Record>, Refusal> {
@@ -103,10 +148,7 @@ impl Agent {
     pub(crate) async fn launch(&self, caller: Caller, id: AllocationId, launch: Launch) -> Result<Made, Refusal> {
         self.snapshot().node.may_launch(&caller)?;
         launch.check()?;
-        let name = launch.user.clone();
-        let uid = blocking(move || launch::find_user(&name)).await?.uid.as_raw();
-        let digest = hex::encode(Sha256::digest(serde_json::to_vec(&launch).expect("text serialises")));
-        self.call(caller, id, Command::Launch { launch: Arc::new(launch), digest, uid }).await
+        self.call(caller, id, Command::Launch(launch_order(launch, None).await?)).await
     }
 
     /// Cordons a GPU, or with `None` clears it. Returns it with its index, even if that has made it go.
@@ -126,10 +168,6 @@ impl Agent {
     pub(crate) async fn cordon_node(&self, caller: &Caller, cordon: Option<Cordon>) -> Result<(), Refusal> {
         let caller = caller.clone();
         self.ask(|ticket| Event::Cordon(CordonRequest { ticket, caller, gpu: None, cordon })).await.map(drop)
-    }
-
-    pub(crate) fn set_users(&self, users: &Users) {
-        self.send(Event::LimitsChanged(start::limits(users)));
     }
 
     /// Gives each job SIGTERM, its grace and SIGKILL, and grants nothing more. The queue is kept.
@@ -154,7 +192,7 @@ impl Agent {
         }
     }
 
-    async fn ask(&self, event: impl FnOnce(Ticket) -> Event) -> Reply {
+    pub(super) async fn ask(&self, event: impl FnOnce(Ticket) -> Event) -> Reply {
         let (ticket, (sender, reply)) =
             (Ticket(self.replies.last_ticket.fetch_add(1, Ordering::Relaxed)), oneshot::channel());
         self.replies.waiting.lock().expect("no panic is survived").insert(ticket, sender);
@@ -163,6 +201,17 @@ impl Agent {
     }
 }
 
-fn wrong_answer() -> Refusal {
+/// A launch that names no user is for the local caller with `own_uid`.
+async fn launch_order(launch: Launch, own_uid: Option<u32>) -> Result<LaunchOrder, Refusal> {
+    let name = match (launch.user.is_empty(), own_uid) {
+        (false, _) => launch.user.clone(),
+        (true, Some(uid)) => uid.to_string(),
+        (true, None) => return Err(Code::InvalidRequest.because("the launch needs a user")),
+    };
+    let uid = blocking(move || launch::find_user(&name)).await?.uid.as_raw();
+    Ok(LaunchOrder { digest: launch.digest(), launch: Arc::new(launch), uid })
+}
+
+pub(super) fn wrong_answer() -> Refusal {
     Code::Internal.because("the agent answered another kind of request")
 }

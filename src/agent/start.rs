@@ -16,11 +16,11 @@ use super::executor::Executor;
 use super::persister::Persister;
 use super::publisher::Publisher;
 use super::worker::spawn;
-use super::{Agent, Mirror, Shared, Snapshot, gpu_name, now, observe};
-use crate::config::{Config, Users};
+use super::{Agent, Mirror, Shared, Snapshot, gpu_name, now, observe, policy};
+use crate::config::Config;
 use crate::fence::Fence;
 use crate::gpu::Hardware;
-use crate::ledger::{Event, GpuSettings, Ledger, Settings, UserLimits};
+use crate::ledger::{Event, GpuSettings, Ledger, Settings};
 use crate::process;
 use crate::store::Archive;
 
@@ -45,7 +45,7 @@ impl Starting {
         if fence.is_enforcing() && hardware.is_real() {
             locks.push(lock_gpus()?);
         }
-        let ledger = Ledger::new(ledger_settings(&settings, &fence)?, limits(&settings.users), now());
+        let ledger = Ledger::new(ledger_settings(&settings, &fence)?, policy(&settings), now());
         // Above any revision of an earlier run, with nothing to store.
         let revision = now().wall.as_microsecond().max(0) as u64;
         let node_name = match &settings.node.name {
@@ -56,11 +56,7 @@ impl Starting {
         let shared = Shared {
             archive: Archive::new(&state_dir),
             events: Default::default(),
-            snapshots: watch::Sender::new(Arc::new(Snapshot {
-                node: ledger.node().clone(),
-                warnings: Vec::new(),
-                revision,
-            })),
+            snapshots: watch::Sender::new(Arc::new(Snapshot::new(ledger.node().clone(), Vec::new(), revision))),
             inbox: sender,
             replies: Default::default(),
             runtime,
@@ -144,9 +140,4 @@ fn ledger_settings(settings: &Config, fence: &Fence) -> Result<Settings> {
         },
         cgroups: fence.layout(),
     })
-}
-
-pub(super) fn limits(users: &Users) -> UserLimits {
-    let max_time = users.max_seconds.map(|seconds| Duration::from_secs(seconds.get()));
-    UserLimits { max_gpus: users.max_gpus, max_time, min_uid: users.min_uid }
 }

@@ -120,3 +120,12 @@ fn parse_strictly<'de, T: DeserializeOwned>(input: impl Deserializer<'de>) -> Re
 pub(super) fn invalid(cause: impl Display) -> Refusal {
     Code::InvalidRequest.because(cause.to_string().chars().take(600).collect::<String>())
 }
+
+/// A caller's own words, for others to read.
+pub(super) fn checked_reason(reason: Option<String>) -> Result<Option<String>, Refusal> {
+    const MAX_BYTES: usize = 512;
+    match reason {
+        Some(reason) if reason.len() > MAX_BYTES => Err(invalid(format!("reason has more than {MAX_BYTES} bytes"))),
+        reason => Ok(reason),
+    }
+}

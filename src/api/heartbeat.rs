@@ -50,6 +50,7 @@ impl Heartbeats {
         loop {
             let (snapshot, agent, sender) = (snapshots.borrow_and_update().clone(), agent.clone(), heartbeats.clone());
             let sent = blocking(move || {
+                snapshot.forecast().prepare_for_list(&snapshot.node);
                 let allocations = view::live(&snapshot).map(|record| view::allocation(&snapshot, record)).collect();
                 sender.send(&Heartbeat {
                     node: view::node(&agent, &snapshot),

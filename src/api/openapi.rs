@@ -35,16 +35,17 @@ pub(crate) fn document() -> Value {
             let only = |applies: bool, codes: &'static [Code]| if applies { codes } else { &[] };
             let codes = [
                 ANY_CALL,
-                only(path.contains("/allocations"), &[Code::StoreUnavailable]),
+                only(path.contains("/allocations") || path.contains("/reservations"), &[Code::StoreUnavailable]),
                 only(method != "get", ANY_WRITE),
-                only(path.ends_with("/cgroups"), &[Code::LimitReached]),
+                only(path.ends_with("/cgroups") || method == "patch", &[Code::LimitReached]),
                 only(path.ends_with("/verify"), &[Code::Unsatisfiable]),
                 only(method == "put" && path.ends_with("{id}"), GRANT),
             ];
             add_problems(operation, &codes.concat());
         }
     }
-    for request in ["Request", "Launch", "Join", "Attach", "Cordon"] {
+    for request in ["Request", "Launch", "Join", "Attach", "Cordon", "Array", "Change", "Signal", "ReservationRequest"]
+    {
         document["components"]["schemas"][request]["additionalProperties"] = json!(false);
     }
     document["components"]["securitySchemes"] = json!({

@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 
 use super::connect::{Connection, through_restarts, when_ready};
-use super::{manage, output, request};
+use super::{jobs, manage, output, request};
 use crate::client::{self, Client};
-use crate::wire::{AllocationFilter, AllocationId, Code, Gpu, GpuId, Release, Withheld, WithheldReason};
+use crate::wire::{AllocationId, Cordon, Gpu, GpuId, ReleaseReason, Withheld, WithheldReason};
 
 const PAUSE: Duration = Duration::from_millis(250);
 
@@ -22,7 +22,7 @@ pub(super) struct Drain {
     /// The node as a whole. Once it is empty, the agent lets go of the driver
     #[arg(long)]
     all: bool,
-    /// End the allocations that are still there after this long
+    /// End the allocations that are still there after this long. The agent does that, also if this command is gone
     #[arg(long, value_name = "DURATION", value_parser = request::seconds)]
     kill_after: Option<u64>,
     /// With --kill-after: the time between SIGTERM and SIGKILL
@@ -36,9 +36,9 @@ pub(super) struct Drain {
 impl Drain {
     pub(super) fn execute(self, connection: &Connection) -> Result<()> {
         let client = connection.client()?;
-        let kill = Release { kill: true, grace_seconds: self.grace.try_into()? };
+        let (began, mut told, mut held) = (Instant::now(), BTreeSet::new(), BTreeSet::new());
+        held.extend(when_ready(|| client.gpus())?.gpus.into_iter().flat_map(|gpu| gpu.allocations));
         let chosen = self.cordon(&client)?;
-        let (began, mut told, mut killed) = (Instant::now(), BTreeSet::new(), BTreeSet::new());
         let drained = loop {
             let mut gpus = through_restarts(|| client.gpus())?.gpus;
             gpus.retain(|gpu| self.all || chosen.contains(&gpu.id));
@@ -56,16 +56,15 @@ impl Drain {
                 obstacles.iter().for_each(|obstacle| output::note(format_args!("  {obstacle}")));
                 told = obstacles;
             }
-            if self.kill_after.is_some_and(|seconds| began.elapsed().as_secs() >= seconds) {
-                for id in gpus.iter().flat_map(|gpu| &gpu.allocations) {
-                    if !killed.contains(id) && end(&client, id, kill)? {
-                        output::note(format_args!("ending {id}"));
-                        killed.insert(id.clone());
-                    }
-                }
-            }
+            held.extend(gpus.into_iter().flat_map(|gpu| gpu.allocations));
             std::thread::sleep(PAUSE);
         };
+        let was_ended = |id: &AllocationId| {
+            client.allocation(id).is_ok_and(|one| one.release_reason == Some(ReleaseReason::Drained))
+        };
+        let killed: Vec<AllocationId> =
+            held.into_iter().filter(|id| self.kill_after.is_some() && was_ended(id)).collect();
+        killed.iter().for_each(|id| output::note(format_args!("ended {id}")));
         if connection.json {
             output::json(&serde_json::json!({"gpus": drained, "killed": killed}))?;
         } else {
@@ -77,13 +76,18 @@ impl Drain {
     }
 
     fn cordon(&self, client: &Client) -> Result<Vec<GpuId>> {
+        let (kill_after_seconds, grace_seconds) =
+            (self.kill_after.map(u32::try_from).transpose()?, Some(self.grace.try_into()?));
+        let cordon = |old: Option<&str>| {
+            let reason = Some(self.reason.as_deref().or(old).unwrap_or("draining").to_owned());
+            Cordon { reason, kill_after_seconds, grace_seconds }
+        };
         if self.all {
-            when_ready(|| client.cordon_node(Some(self.reason.as_deref().unwrap_or("draining"))))?;
+            when_ready(|| client.drain(None, &cordon(None)))?;
         }
         let gpus = manage::resolve(client, &self.gpus)?;
         for gpu in &gpus {
-            let reason = self.reason.as_deref().or_else(|| cordon_of(gpu)?.detail.as_deref());
-            client.cordon(gpu.id.as_str(), Some(reason.unwrap_or("draining")))?;
+            client.drain(Some(&gpu.id), &cordon(cordon_of(gpu).and_then(|why| why.detail.as_deref())))?;
         }
         Ok(gpus.into_iter().map(|gpu| gpu.id).collect())
     }
@@ -95,7 +99,7 @@ fn cordon_of(gpu: &Gpu) -> Option<&Withheld> {
 
 /// One line for each allocation or stray process that is on these GPUs.
 fn obstacles(client: &Client, gpus: &[Gpu]) -> Result<BTreeSet<String>, client::Error> {
-    let allocations = client.allocations(&AllocationFilter::default())?.allocations;
+    let allocations = jobs::active(client)?;
     let describe = |id: &AllocationId| match allocations.iter().find(|one| one.id == *id) {
         Some(one) => format!("{id} of {}", one.owner.as_deref().unwrap_or("nobody (adopted)")),
         None => id.to_string(),
@@ -110,12 +114,4 @@ fn obstacles(client: &Client, gpus: &[Gpu]) -> Result<BTreeSet<String>, client::
         }
     }
     Ok(places.into_iter().map(|(what, indexes)| format!("{what} on GPU {}", indexes.join(","))).collect())
-}
-
-/// False if the agent does not know it: its grant was still under way, and has failed.
-fn end(client: &Client, id: &AllocationId, how: Release) -> Result<bool> {
-    match through_restarts(|| client.release(id, how)) {
-        Err(error) if error.code() == Some(Code::NotFound) => Ok(false),
-        outcome => Ok(outcome.map(|_| true)?),
-    }
 }

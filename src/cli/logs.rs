@@ -7,14 +7,14 @@ use anyhow::Result;
 use clap::Args;
 
 use super::connect::{Connection, through_restarts, when_ready};
-use super::output;
+use super::{jobs, output};
 use crate::client::Client;
-use crate::wire::{AllocationId, Stream};
+use crate::wire::{AllocationId, State, Stream};
 
 #[derive(Args)]
 pub(super) struct Logs {
-    /// An allocation in which a command has been launched
-    id: AllocationId,
+    /// A submitted or launched job: an id, the start of one, or the name of one of yours
+    job: String,
     /// Its standard error, in place of its standard output
     #[arg(long)]
     stderr: bool,
@@ -29,7 +29,15 @@ pub(super) struct Logs {
 impl Logs {
     pub(super) fn execute(self, connection: &Connection) -> Result<()> {
         let stream = if self.stderr { Stream::Stderr } else { Stream::Stdout };
-        print(&connection.client()?, &self.id, stream, self.offset, self.follow, io::stdout())
+        let client = connection.client()?;
+        let mut job = jobs::find_one(&client, &self.job)?;
+        while self.follow && job.state == State::Queued {
+            job = through_restarts(|| client.wait(&job.id, State::Active, Duration::from_secs(60)))?;
+        }
+        if let Some(file) = client.sent_launch(&job.id).ok().and_then(|launch| launch.output) {
+            output::note(format_args!("the output of {} goes to {file}", job.id));
+        }
+        print(&client, &job.id, stream, self.offset, self.follow, io::stdout())
     }
 }
 

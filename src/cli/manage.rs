@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::Args;
 
 use super::connect::{Connection, through_restarts, when_ready};
@@ -15,7 +15,7 @@ use crate::wire::{self, AllocationId, Code, Gpu, Node, State};
 pub(super) struct Release {
     /// The allocation to release
     id: AllocationId,
-    /// End its processes first
+    /// End its processes first, with SIGKILL at once unless --grace is given. `cancel` gives them a grace
     #[arg(long)]
     kill: bool,
     /// With --kill: send SIGTERM, and SIGKILL only after this long
@@ -58,6 +58,10 @@ impl Renew {
     pub(super) fn execute(self, connection: &Connection) -> Result<()> {
         let client = connection.client()?;
         let allocation = when_ready(|| client.renew(&self.id))?;
+        if allocation.request.lease_seconds.is_none() && allocation.time_limit_seconds.is_some() {
+            let error = anyhow!("{} has no lease to renew, and renewing does not move its time limit", self.id);
+            return Err(output::hint(error, format!("to lengthen that: gpufence extend {} 1h", self.id)));
+        }
         match (connection.json, allocation.expires_at) {
             (true, _) => output::json(&allocation),
             (_, Some(at)) => output::line(format_args!("{} expires at {at:.0}", self.id)),

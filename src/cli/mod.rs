@@ -8,6 +8,7 @@ mod drain;
 mod enter;
 mod events;
 mod import_yarn;
+mod jobs;
 mod kubelet_plugin;
 mod launch;
 mod logging;
@@ -16,13 +17,16 @@ mod manage;
 mod nodes;
 mod output;
 mod queue;
+mod replay;
 mod request;
+mod reservations;
 mod run;
 mod serve;
 mod shutdown;
 mod simulate;
 mod slurm;
 mod status;
+mod times;
 mod token;
 mod usage;
 
@@ -55,6 +59,28 @@ enum Command {
     Serve(serve::Serve),
     /// Wait for GPUs, and run a command with only those
     Run(run::Run),
+    /// Queue a command to run without a terminal, and print its id
+    Submit(jobs::Submit),
+    /// List your jobs, ended ones too
+    Jobs(jobs::Jobs),
+    /// Say why a job waits, or how it ended
+    Show(jobs::Show),
+    /// Wait for jobs to end, and exit as the first that failed
+    Wait(jobs::Wait),
+    /// End jobs: SIGTERM, the grace, then SIGKILL
+    Cancel(jobs::Cancel),
+    /// Run a command inside a running job, such as nvidia-smi or a shell
+    Exec(jobs::Exec),
+    /// Lengthen a job's time limit
+    Extend(jobs::Extend),
+    /// Keep GPUs for some users, or for maintenance
+    Reserve(reservations::Reserve),
+    /// List the reservations
+    Reservations,
+    /// Remove a reservation
+    Unreserve(reservations::Unreserve),
+    /// Try the queue's settings on a trace of jobs. It needs no agent
+    Replay(replay::Replay),
     /// Make an allocation, and print its id
     Allocate(allocate::Allocate),
     /// Release an allocation
@@ -117,11 +143,11 @@ pub(crate) fn main() -> ExitCode {
             let is_run = Cli::command()
                 .ignore_errors(true)
                 .try_get_matches()
-                .is_ok_and(|found| found.subcommand_name() == Some("run"));
+                .is_ok_and(|found| matches!(found.subcommand_name(), Some("run" | "exec")));
             return ExitCode::from(if is_run && error.use_stderr() { run::FAILED } else { error.exit_code() as u8 });
         }
     };
-    let failure = if matches!(cli.command, Command::Run(_)) { run::FAILED } else { 1 };
+    let failure = if matches!(cli.command, Command::Run(_) | Command::Exec(_)) { run::FAILED } else { 1 };
     execute(cli).unwrap_or_else(|error| output::report(&error, failure))
 }
 
@@ -130,6 +156,17 @@ fn execute(Cli { command, connection }: Cli) -> Result<ExitCode> {
     Ok(match command {
         Command::Serve(command) => command.execute()?.report(),
         Command::Run(command) => command.execute(&connection)?.report(),
+        Command::Submit(command) => command.execute(&connection)?.report(),
+        Command::Jobs(command) => command.execute(&connection)?.report(),
+        Command::Show(command) => command.execute(&connection)?.report(),
+        Command::Wait(command) => command.execute(&connection)?.report(),
+        Command::Cancel(command) => command.execute(&connection)?.report(),
+        Command::Exec(command) => command.execute(&connection)?.report(),
+        Command::Extend(command) => command.execute(&connection)?.report(),
+        Command::Reserve(command) => command.execute(&connection)?.report(),
+        Command::Unreserve(command) => command.execute(&connection)?.report(),
+        Command::Reservations => reservations::list(&connection)?.report(),
+        Command::Replay(command) => command.execute(connection.json)?.report(),
         Command::Allocate(command) => command.execute(&connection)?.report(),
         Command::Release(command) => command.execute(&connection)?.report(),
         Command::Renew(command) => command.execute(&connection)?.report(),

@@ -9,6 +9,8 @@ use anyhow::Result;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
+use crate::model::words;
+
 pub(super) const GOOD: Style = AnsiColor::Green.on_default();
 pub(super) const NOTABLE: Style = AnsiColor::Yellow.on_default();
 pub(super) const BAD: Style = AnsiColor::Red.on_default();
@@ -47,13 +49,7 @@ pub(super) fn report(error: &anyhow::Error, status: u8) -> ExitCode {
 
 /// Text with its control characters, and those that reorder it, spelled out.
 pub(super) fn safe(text: impl Display) -> String {
-    let is_unsafe = |c: char| {
-        c.is_control() || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    text.to_string()
-        .chars()
-        .map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() })
-        .collect()
+    words::for_terminal(&text.to_string())
 }
 
 /// One line on standard output.

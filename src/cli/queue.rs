@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::connect::{through_restarts, when_ready};
-use super::output;
+use super::{jobs, output};
 use crate::client::{self, Client};
-use crate::wire::{self, Allocation, AllocationFilter, AllocationId, Request, State};
+use crate::wire::{self, Allocation, AllocationId, Request, State};
 
 /// Asks, and returns the allocation once it is active. While it waits, it says why.
 pub(super) fn wait_for_grant(client: &Client, id: &AllocationId, request: &Request) -> Result<Allocation> {
@@ -25,19 +25,15 @@ pub(super) fn wait_for_grant(client: &Client, id: &AllocationId, request: &Reque
         allocation = through_restarts(|| client.wait(id, State::Active, Duration::from_secs(2)))?;
     }
     if allocation.state != State::Active {
-        bail!(
-            "the allocation {id} ended before it could be used: {}",
-            allocation.release_reason.map(wire::word).unwrap_or_default()
-        );
+        let why = allocation.release_detail.unwrap_or_else(|| "The processes that it was for have ended.".into());
+        bail!("{id} ended before it could be used. {why}");
     }
     Ok(allocation)
 }
 
 fn describe(client: &Client, waiting: &Allocation) -> Result<String, client::Error> {
     let mut held: BTreeMap<String, Vec<String>> = BTreeMap::new();
-    for other in
-        client.allocations(&AllocationFilter::default())?.allocations.iter().filter(|other| !other.gpus.is_empty())
-    {
+    for other in jobs::active(client)?.iter().filter(|other| !other.gpus.is_empty()) {
         let holder = format!("{} ({})", other.owner.as_deref().unwrap_or("adopted"), other.id);
         held.entry(holder).or_default().extend(other.gpus.iter().map(|gpu| gpu.index.to_string()));
     }
@@ -46,5 +42,6 @@ fn describe(client: &Client, waiting: &Allocation) -> Result<String, client::Err
     let withheld =
         gpus.iter().filter_map(|gpu| Some(format!("GPU {} {}", gpu.index, wire::word(gpu.withheld.first()?.reason))));
     let reasons: String = holders.chain(withheld).take(16).map(|reason| format!("; {reason}")).collect();
-    Ok(format!("gpufence: {} is queued at position {}{reasons}", waiting.id, waiting.queue_position.unwrap_or(1)))
+    let position = waiting.queue_position.unwrap_or(1);
+    Ok(format!("gpufence: {} is queued at position {position}{reasons}; {}", waiting.id, jobs::why_it_waits(waiting)))
 }

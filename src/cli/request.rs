@@ -5,7 +5,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
+use super::output;
 use crate::wire::{AllocationId, Request};
+
+/// A CUDA or ROCm context alone takes more.
+const LEAST_USEFUL_SHARE_MIB: u64 = 128;
 
 #[derive(Args)]
 #[command(next_help_heading = "The request")]
@@ -22,7 +26,7 @@ pub(super) struct RequestFlags {
     /// Only GPUs with at least this much memory, as in 40g. The smallest of them go first
     #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
     min_gpu_memory: Option<u64>,
-    /// Take only this much of each GPU's memory, beside other shares
+    /// Take only this much of each GPU's memory, beside other shares, as in 8g. A bare number is MiB
     #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
     share: Option<u64>,
     /// A CPU weight; a ceiling too where the node is strict
@@ -37,6 +41,12 @@ pub(super) struct RequestFlags {
     /// Text of your own, to find it by. May repeat
     #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
     label: Vec<(String, String)>,
+    /// A name for people. Unlike an id, it can be used again
+    #[arg(long)]
+    name: Option<String>,
+    /// From -1000 to 1000; higher goes first. A user can only lower it [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<i32>,
     /// The allocation's id [default: a new one]
     #[arg(long)]
     id: Option<AllocationId>,
@@ -45,7 +55,15 @@ pub(super) struct RequestFlags {
 impl RequestFlags {
     /// A new id starts with `prefix`.
     pub(super) fn into_request(self, prefix: &str) -> Result<(AllocationId, Request)> {
+        if let Some(mib) = self.share.filter(|mib| (1..LEAST_USEFUL_SHARE_MIB).contains(mib)) {
+            output::note(format_args!(
+                "gpufence: --share {mib} means {mib} MiB, which is too little for any GPU program, and a job that uses more \
+                 than its share is ended. For {mib} GiB, write --share {mib}g"
+            ));
+        }
         let request = Request {
+            name: self.name,
+            priority: self.priority,
             gpu_count: self.gpu.is_empty().then_some(self.gpus.unwrap_or(1)),
             gpu_ids: Some(self.gpu).filter(|names| !names.is_empty()),
             model: self.model,

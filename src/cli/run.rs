@@ -17,9 +17,10 @@ use nix::unistd::geteuid;
 use super::connect::{Connection, through_restarts};
 use super::request::RequestFlags;
 use super::{enter, output, queue};
-use crate::model::GPU_MASKS;
+use crate::client::Client;
+use crate::model::{GPU_MASKS, shortened};
 use crate::process::cgroup_of;
-use crate::wire::Request;
+use crate::wire::{Allocation, Request};
 
 /// As `env` has them.
 pub(super) const FAILED: u8 = 125;
@@ -40,18 +41,11 @@ pub(super) struct Run {
 
 impl Run {
     pub(super) fn execute(self, connection: &Connection) -> Result<ExitCode> {
-        let client = connection.client()?;
-        // Anywhere else, this process's pid would name some other process.
-        ensure!(!client.address().contains("://"), "run needs the agent's Unix socket; on another host, use launch");
-        let agent = getsockopt(&UnixStream::connect(client.address())?, sockopt::PeerCredentials)?;
-        ensure!(
-            agent.pid() != 0,
-            "run must be in the agent's pid namespace; attach a container's cgroup with allocate --cgroup"
-        );
-
+        let client = local_client(connection, "run")?;
         let (id, request) = self.request.into_request("run")?;
         let (pid, joins_itself) = (std::process::id(), geteuid().is_root());
-        let request = Request { queue: !self.no_wait, ..request };
+        let command = shortened(&Vec::from_iter(self.command.iter().map(|word| word.to_string_lossy().into_owned())));
+        let request = Request { queue: !self.no_wait, command: Some(command), ..request };
         let request = if joins_itself {
             Request { tied_to_pid: Some(pid), ..request }
         } else {
@@ -69,19 +63,33 @@ impl Run {
                 through_restarts(|| client.join(&id, pid))?;
             }
         }
-        if let Some(cgroup) = fence {
-            let inside = cgroup_of(pid, cgroup.version)?.ends_with(id.as_str());
-            ensure!(inside, "this process is not inside the fence of {id}, so the command is not run");
-        }
-        let mut command = Command::new(&self.command[0]);
-        for mask in GPU_MASKS {
-            command.env_remove(mask);
-        }
-        let error = command.args(&self.command[1..]).envs(&allocation.env).exec();
-        let status = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
-        Ok(output::report(
-            &anyhow::Error::new(error).context(format!("cannot run {}", self.command[0].display())),
-            status,
-        ))
+        become_command(&allocation, &self.command)
     }
+}
+
+/// A client of an agent that knows this process by its pid. To any other, that would name some other process.
+pub(super) fn local_client(connection: &Connection, command: &str) -> Result<Client> {
+    let client = connection.client()?;
+    ensure!(!client.address().contains("://"), "{command} needs the agent's Unix socket; on another host, use launch");
+    let agent = getsockopt(&UnixStream::connect(client.address())?, sockopt::PeerCredentials)?;
+    ensure!(
+        agent.pid() != 0,
+        "{command} must be in the agent's pid namespace; attach a container's cgroup with allocate --cgroup"
+    );
+    Ok(client)
+}
+
+/// For a process that has joined the allocation. It returns only if the command cannot be run.
+pub(super) fn become_command(allocation: &Allocation, words: &[OsString]) -> Result<ExitCode> {
+    if let Some(cgroup) = allocation.cgroup.as_ref().filter(|_| allocation.enforced.devices) {
+        let inside = cgroup_of(std::process::id(), cgroup.version)?.ends_with(allocation.id.as_str());
+        ensure!(inside, "this process is not inside the fence of {}, so the command is not run", allocation.id);
+    }
+    let mut command = Command::new(&words[0]);
+    for mask in GPU_MASKS {
+        command.env_remove(mask);
+    }
+    let error = command.args(&words[1..]).envs(&allocation.env).exec();
+    let status = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
+    Ok(output::report(&anyhow::Error::new(error).context(format!("cannot run {}", words[0].display())), status))
 }

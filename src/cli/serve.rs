@@ -1,6 +1,7 @@
 //! `serve` and `teardown`: assembling the daemon.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
@@ -15,6 +16,9 @@ use crate::doctor::report;
 use crate::integrations::cdi::Specs;
 use crate::model::{AllocationId, Cgroup, Record};
 use crate::process::systemd;
+
+/// How often the users and groups of `users.limits` that were not found are looked up again.
+const LOOKUP_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub(super) struct Settings {
@@ -70,9 +74,14 @@ impl Serve {
             if self.is_simulated() {
                 simulate::suggest(agent.snapshot().node.inventory().gpus.len(), &socket, agent.fence.is_enforcing())?;
             }
+            let (mut applied, mut retries) = (agent.settings.clone(), tokio::time::interval(LOOKUP_INTERVAL));
             loop {
                 tokio::select! {
-                    _ = reload.recv() => self.reload(&api, &agent),
+                    _ = reload.recv() => applied = self.reload(&api, &agent).unwrap_or(applied),
+                    // The name service may have been down.
+                    _ = retries.tick() => if agent.snapshot().node.policy().unmatched().next().is_some() {
+                        agent.set_policy(&applied);
+                    },
                     _ = host_stops.recv() => drop(tokio::spawn(shut_down(agent.clone()))),
                     _ = terminate.recv() => break,
                     _ = interrupt.recv() => break,
@@ -103,10 +112,19 @@ impl Serve {
         self.simulate.is_some() || self.report.is_some()
     }
 
-    fn reload(&self, api: &Api, agent: &Agent) {
-        match self.load().and_then(|settings| api.reload(&settings).map(|()| agent.set_users(&settings.users))) {
-            Ok(()) => tracing::info!("reloaded clients, certificates and [users]"),
-            Err(error) => tracing::error!(cause = ?format!("{error:#}"), "cannot reload, and keeps the old settings"),
+    /// Gives the settings that it has taken up. The ledger logs a failure, as the warning that it is.
+    fn reload(&self, api: &Api, agent: &Agent) -> Option<Config> {
+        match self.load().and_then(|settings| api.reload(&settings).map(|()| settings)) {
+            Ok(settings) => {
+                agent.set_policy(&settings);
+                agent.report_reload(Ok(()));
+                tracing::info!("reloaded clients, certificates, [users] and [queue]");
+                Some(settings)
+            }
+            Err(error) => {
+                agent.report_reload(Err(error));
+                None
+            }
         }
     }
 }

@@ -1,24 +1,20 @@
 //! `usage`: GPU time by owner.
 
-use std::time::Duration;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
 use jiff::Timestamp;
-use jiff::civil::DateTime;
-use jiff::tz::TimeZone;
 
 use super::connect::{Connection, when_ready};
-use super::output;
+use super::{output, times};
 use crate::wire::Period;
 
 #[derive(Args)]
 pub(super) struct Usage {
     /// A date (2026-01-31, in UTC), a time (2026-01-31T09:00:00+01:00), or this long ago (7d)
-    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    #[arg(long, value_name = "WHEN", value_parser = times::past)]
     since: Option<Timestamp>,
-    /// Likewise [default: now]
-    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    /// Likewise. A date means the start of that day, so the day itself is not counted [default: now]
+    #[arg(long, value_name = "WHEN", value_parser = times::past)]
     until: Option<Timestamp>,
 }
 
@@ -39,14 +35,8 @@ impl Usage {
             let rows = report.usage.iter().map(|one| row(one.owner.as_deref().unwrap_or("(adopted)"), one.gpu_seconds));
             output::table(["OWNER", "GPU-HOURS", "GPU-SECONDS", "PART"], rows.chain([row("total", total)]))?;
         }
-        Ok(())
+        let since = self.since.map_or("the first record".into(), times::to_the_second);
+        let until = times::to_the_second(self.until.unwrap_or_else(Timestamp::now));
+        if connection.json { Ok(()) } else { output::line(format_args!("counted from {since} up to {until}")) }
     }
-}
-
-fn moment(text: &str) -> Result<Timestamp> {
-    let in_utc = || TimeZone::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
-    let ago = |span: Duration| Timestamp::now().checked_sub(span).ok();
-    let found =
-        text.parse().ok().or_else(in_utc).or_else(|| ago(humantime::parse_duration(&text.to_lowercase()).ok()?));
-    found.context("write a date as in 2026-01-31, a time as in 2026-01-31T09:00:00Z, or a duration as in 7d")
 }

@@ -6,8 +6,9 @@ use reqwest::Method;
 
 use super::{Client, Error};
 use crate::wire::{
-    self, Allocation, AllocationFilter, AllocationId, Allocations, Attach, Cordon, Gpu, Gpus, Join, Launch, Links,
-    Node, Period, Release, Request, State, Usage, Verification,
+    self, Allocation, AllocationFilter, AllocationId, Allocations, Attach, Change, Cordon, Gpu, GpuId, Gpus, Join,
+    Launch, Links, Node, Period, Queue, Release, Request, Reservation, ReservationRequest, Reservations, Signal, State,
+    Usage, Verification,
 };
 
 impl Client {
@@ -33,7 +34,7 @@ impl Client {
 
     /// Withholds a GPU from new allocations.
     pub fn cordon(&self, gpu: &str, reason: Option<&str>) -> Result<Gpu, Error> {
-        let body = Cordon { reason: reason.map(str::to_owned) };
+        let body = Cordon { reason: reason.map(str::to_owned), ..Cordon::default() };
         self.call(self.route(Method::POST, &["gpus", gpu, "cordon"]).json(&body))
     }
 
@@ -44,7 +45,7 @@ impl Client {
 
     /// Withholds all GPUs from new allocations.
     pub fn cordon_node(&self, reason: Option<&str>) -> Result<Node, Error> {
-        let body = Cordon { reason: reason.map(str::to_owned) };
+        let body = Cordon { reason: reason.map(str::to_owned), ..Cordon::default() };
         self.call(self.route(Method::POST, &["node", "cordon"]).json(&body))
     }
 
@@ -61,8 +62,17 @@ impl Client {
     /// Those that fit the filter; by default, all that are not released.
     pub fn allocations(&self, filter: &AllocationFilter) -> Result<Allocations, Error> {
         let labels: Vec<(&str, &String)> = filter.label.iter().map(|label| ("label", label)).collect();
-        let request = self.route(Method::GET, &["allocations"]).query(&[("state", filter.state)]);
-        self.call(request.query(&[("owner", &filter.owner)]).query(&labels))
+        let AllocationFilter { state, owner, mine, name, id_prefix, since, limit, after, .. } = filter;
+        let request = self.route(Method::GET, &["allocations"]).query(&[("state", state)]).query(&labels);
+        let request = request.query(&[("owner", owner), ("name", name), ("id_prefix", id_prefix), ("after", after)]);
+        self.call(
+            request.query(&[("mine", mine.then_some(true))]).query(&[("since", since)]).query(&[("limit", limit)]),
+        )
+    }
+
+    /// The queue in sum, which costs the same however many wait.
+    pub fn queue(&self) -> Result<Queue, Error> {
+        self.call(self.route(Method::GET, &["queue"]))
     }
 
     /// One allocation, for as long as its record is kept.
@@ -80,6 +90,49 @@ impl Client {
     /// Releases an allocation. It comes back `releasing` while processes remain in it.
     pub fn release(&self, id: &AllocationId, how: Release) -> Result<Allocation, Error> {
         self.call(self.route(Method::DELETE, &["allocations", id.as_str()]).query(&how))
+    }
+
+    /// The same, with a reason for its owner to read.
+    pub fn release_because(&self, id: &AllocationId, how: Release, reason: Option<&str>) -> Result<Allocation, Error> {
+        self.call(self.route(Method::DELETE, &["allocations", id.as_str()]).query(&how).query(&[("reason", reason)]))
+    }
+
+    /// Sets an allocation's time limit or priority.
+    pub fn change(&self, id: &AllocationId, change: &Change) -> Result<Allocation, Error> {
+        self.call(self.route(Method::PATCH, &["allocations", id.as_str()]).json(change))
+    }
+
+    /// Sends a signal, such as `USR1`, to all of an allocation's processes.
+    pub fn signal(&self, id: &AllocationId, signal: &str) -> Result<Allocation, Error> {
+        self.call(
+            self.route(Method::POST, &["allocations", id.as_str(), "signal"]).json(&Signal { signal: signal.into() }),
+        )
+    }
+
+    /// An allocation's launch, as it was sent.
+    pub fn sent_launch(&self, id: &AllocationId) -> Result<Launch, Error> {
+        self.call(self.route(Method::GET, &["allocations", id.as_str(), "launch"]))
+    }
+
+    /// Keeps GPUs for some users, or for maintenance.
+    pub fn reserve(&self, id: &AllocationId, request: &ReservationRequest) -> Result<Reservation, Error> {
+        self.call(self.route(Method::PUT, &["reservations", id.as_str()]).json(request))
+    }
+
+    /// Removes a reservation, and returns it.
+    pub fn unreserve(&self, id: &AllocationId) -> Result<Reservation, Error> {
+        self.call(self.route(Method::DELETE, &["reservations", id.as_str()]))
+    }
+
+    /// The reservations that have not ended.
+    pub fn reservations(&self) -> Result<Reservations, Error> {
+        self.call(self.route(Method::GET, &["reservations"]))
+    }
+
+    /// Cordons one GPU, or the node, with all that a cordon can say.
+    pub(crate) fn drain(&self, gpu: Option<&GpuId>, cordon: &Cordon) -> Result<(), Error> {
+        let route = gpu.map_or(vec!["node", "cordon"], |gpu| vec!["gpus", gpu.as_str(), "cordon"]);
+        self.send(self.route(Method::POST, &route).json(cordon)).map(drop)
     }
 
     /// Restarts an allocation's lease.

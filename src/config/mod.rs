@@ -13,8 +13,8 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use toml::de::{DeTable, DeValue};
 
-pub(crate) use sections::{ApiClient, Cgroups, Config, Gpus, Scheduler, Tls, Users};
-pub(crate) use values::{CgroupName, DeclaredGpu, TokenDigest, VersionChoice};
+pub(crate) use sections::{ApiClient, Cgroups, Config, Gpus, Limit, Scheduler, Tls};
+pub(crate) use values::{CgroupName, DeclaredGpu, QueueOrder, TokenDigest, VersionChoice};
 
 pub(crate) const DEFAULT_PATH: &str = "/etc/gpufence/config.toml";
 
@@ -84,6 +84,21 @@ impl Config {
             };
             if let Some(other) = api.clients[..n].iter().find(same) {
                 return found(&key, format!("the client {:?} has the same credential", other.name));
+            }
+        }
+        for (n, limit) in self.users.limits.iter().enumerate() {
+            let key = format!("users.limits.{n}");
+            if limit.user.is_some() == limit.group.is_some() {
+                return found(&key, "give either user or group".into());
+            }
+            if limit.user.is_some() && limit.total_gpus.is_some() {
+                return found(&format!("{key}.total_gpus"), "it is for a group; a user has max_gpus".into());
+            }
+            if limit.weight.is_some_and(|weight| !(weight.is_finite() && weight > 0.0)) {
+                return found(&format!("{key}.weight"), "it must be above 0".into());
+            }
+            if self.users.limits[..n].iter().any(|other| (&other.user, &other.group) == (&limit.user, &limit.group)) {
+                return found(&key, "an earlier entry is for the same user or group; join the two".into());
             }
         }
         let mut seen = BTreeSet::new();

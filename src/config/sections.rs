@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::values::{self, CgroupName, ClientRole, DeclaredGpu, HttpUrl, TokenDigest, VersionChoice};
+use super::values::{self, CgroupName, ClientRole, DeclaredGpu, HttpUrl, QueueOrder, TokenDigest, VersionChoice};
 use crate::model::{DEFAULT_SOCKET, DeviceNumber};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -22,6 +22,7 @@ pub(crate) struct Config {
     pub gpus: Gpus,
     pub cgroups: Cgroups,
     pub users: Users,
+    pub queue: Queue,
     pub launch: Launch,
     pub scheduler: Scheduler,
     pub cdi: Cdi,
@@ -38,6 +39,7 @@ impl Default for Config {
             gpus: Gpus::default(),
             cgroups: Cgroups::default(),
             users: Users::default(),
+            queue: Queue::default(),
             launch: Launch::default(),
             scheduler: Scheduler::default(),
             cdi: Cdi::default(),
@@ -188,11 +190,41 @@ pub(crate) struct Users {
     pub max_gpus: Option<usize>,
     pub max_seconds: Option<NonZeroU64>,
     pub min_uid: u32,
+    pub limits: Vec<Limit>,
 }
 
 impl Default for Users {
     fn default() -> Self {
-        Self { group: "gpufence".into(), max_gpus: None, max_seconds: None, min_uid: 1000 }
+        Self { group: "gpufence".into(), max_gpus: None, max_seconds: None, min_uid: 1000, limits: Vec::new() }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Limit {
+    pub user: Option<String>,
+    pub group: Option<String>,
+    pub max_gpus: Option<usize>,
+    pub max_seconds: Option<NonZeroU64>,
+    pub weight: Option<f64>,
+    pub total_gpus: Option<usize>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Queue {
+    pub order: QueueOrder,
+    pub backfill: bool,
+    pub half_life_seconds: NonZeroU64,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        Self {
+            order: QueueOrder::Fifo,
+            backfill: false,
+            half_life_seconds: const { NonZeroU64::new(7 * 24 * 3600).unwrap() },
+        }
     }
 }
 

@@ -57,6 +57,24 @@ impl fmt::Display for CgroupName {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, DeserializeFromStr)]
+pub(crate) enum QueueOrder {
+    Fifo,
+    Fair,
+}
+
+impl FromStr for QueueOrder {
+    type Err = InvalidName;
+
+    fn from_str(text: &str) -> Result<Self, InvalidName> {
+        match text.to_ascii_lowercase().as_str() {
+            "fifo" => Ok(Self::Fifo),
+            "fair" => Ok(Self::Fair),
+            _ => Err(InvalidName::new(text, "an order: fifo or fair")),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, DeserializeFromStr)]
 pub(crate) enum VersionChoice {
     Auto,
     V1,

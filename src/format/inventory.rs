@@ -1,20 +1,72 @@
-//! The known GPUs, with their cordons and faults.
+//! The known GPUs, with their cordons, faults and reservations.
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::all;
-use crate::model::{self, DeviceNumber, GpuId, GpuKind, PciAddress, Remedy, Vendor};
+use crate::model::{self, AllocationId, DeviceNumber, GpuId, GpuKind, PciAddress, Remedy, Vendor};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Inventory {
     boot_id: String,
     cards: Vec<KnownGpu>,
     cordon: Option<Cordon>,
+    #[serde(default)]
+    reservations: BTreeMap<AllocationId, Reservation>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Cordon {
     reason: Option<String>,
+    /// When to end the jobs, their grace, and who has ordered it.
+    #[serde(default)]
+    drain: Option<(Timestamp, Duration, String)>,
+}
+
+impl From<model::Cordon> for Cordon {
+    fn from(model::Cordon { reason, drain }: model::Cordon) -> Self {
+        Self { reason, drain: drain.map(|drain| (drain.at, drain.grace, drain.by)) }
+    }
+}
+
+impl From<Cordon> for model::Cordon {
+    fn from(Cordon { reason, drain }: Cordon) -> Self {
+        Self { reason, drain: drain.map(|(at, grace, by)| model::Drain { at, grace, by }) }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Reservation {
+    gpu_count: Option<u32>,
+    gpu_ids: Option<Vec<String>>,
+    asked_from: Option<Timestamp>,
+    until: Timestamp,
+    users: Vec<String>,
+    groups: Vec<String>,
+    reason: Option<String>,
+    gpus: Vec<GpuId>,
+    from: Timestamp,
+    uids: Vec<u32>,
+    gids: Vec<u32>,
+}
+
+impl From<model::Reservation> for Reservation {
+    fn from(model::Reservation { request, gpus, from, uids, gids }: model::Reservation) -> Self {
+        let model::ReservationRequest { gpu_count, gpu_ids, from: asked_from, until, users, groups, reason } = request;
+        Self { gpu_count, gpu_ids, asked_from, until, users, groups, reason, gpus, from, uids, gids }
+    }
+}
+
+impl From<Reservation> for model::Reservation {
+    fn from(stored: Reservation) -> Self {
+        let Reservation { gpu_count, gpu_ids, asked_from, until, users, groups, reason, gpus, from, uids, gids } =
+            stored;
+        let request = model::ReservationRequest { gpu_count, gpu_ids, from: asked_from, until, users, groups, reason };
+        Self { request, gpus, from, uids, gids }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,21 +103,23 @@ struct Gpu {
 
 impl From<&model::Inventory> for Inventory {
     fn from(inventory: &model::Inventory) -> Self {
-        let cordon = inventory.cordon.clone().map(|cordon| Cordon { reason: cordon.reason });
-        Self { boot_id: inventory.boot_id.clone(), cards: all(inventory.gpus.clone()), cordon }
+        let model::Inventory { boot_id, gpus, cordon, reservations } = inventory.clone();
+        let reservations = reservations.into_iter().map(|(id, reservation)| (id, reservation.into())).collect();
+        Self { boot_id, cards: all(gpus), cordon: cordon.map(Into::into), reservations }
     }
 }
 
 impl From<Inventory> for model::Inventory {
-    fn from(Inventory { boot_id, cards, cordon }: Inventory) -> Self {
-        Self { boot_id, gpus: all(cards), cordon: cordon.map(|cordon| model::Cordon { reason: cordon.reason }) }
+    fn from(Inventory { boot_id, cards, cordon, reservations }: Inventory) -> Self {
+        let reservations = reservations.into_iter().map(|(id, reservation)| (id, reservation.into())).collect();
+        Self { boot_id, gpus: all(cards), cordon: cordon.map(Into::into), reservations }
     }
 }
 
 impl From<model::KnownGpu> for KnownGpu {
     fn from(known: model::KnownGpu) -> Self {
         let (fault, remedy) = known.fault.map(|fault| (fault.detail, fault.remedy)).unzip();
-        let cordon = known.cordon.map(|cordon| Cordon { reason: cordon.reason });
+        let cordon = known.cordon.map(Into::into);
         let condition = known.condition.map(|fault| (fault.detail, fault.remedy));
         Self { gpu: known.gpu.into(), missing: known.missing, cordon, fault, remedy, condition }
     }
@@ -75,7 +129,7 @@ impl From<KnownGpu> for model::KnownGpu {
     fn from(known: KnownGpu) -> Self {
         Self {
             missing: known.missing,
-            cordon: known.cordon.map(|cordon| model::Cordon { reason: cordon.reason }),
+            cordon: known.cordon.map(Into::into),
             fault: known.fault.map(|detail| model::Fault { detail, remedy: known.remedy.unwrap_or(Remedy::Reset) }),
             condition: known.condition.map(|(detail, remedy)| model::Fault { detail, remedy }),
             ..Self::new(known.gpu.into())

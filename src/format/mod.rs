@@ -4,6 +4,7 @@
 //! change needs a new format, a module that reads the old one, and a folder in `fixtures/formats/`.
 
 mod inventory;
+mod launch;
 mod parts;
 mod record;
 mod record_v1;
@@ -12,7 +13,9 @@ pub(crate) mod tests;
 
 use anyhow::{Result, ensure};
 
-use crate::model::{Inventory, ProcessId, Record};
+pub(crate) use launch::{launch_from_json, launch_to_json};
+
+use crate::model::{Inventory, OwnerKey, ProcessId, Record};
 
 /// The format that this release writes.
 pub(crate) const FORMAT: u8 = 2;
@@ -57,6 +60,24 @@ pub(crate) fn inventory_to_json(inventory: &Inventory) -> Result<String> {
 
 pub(crate) fn inventory_from_json(json: &[u8]) -> Result<Inventory> {
     Ok(serde_json::from_slice::<inventory::Inventory>(json)?.into())
+}
+
+pub(crate) fn owner_key_to_text(key: &OwnerKey) -> String {
+    match key {
+        OwnerKey::Uid(uid) => format!("uid:{uid}"),
+        OwnerKey::UserName(name) => format!("user:{name}"),
+        OwnerKey::Client(name) => format!("client:{name}"),
+        OwnerKey::Anonymous => String::new(),
+    }
+}
+
+pub(crate) fn owner_key_from_text(text: &str) -> Option<OwnerKey> {
+    match text.split_once(':')? {
+        ("uid", uid) => uid.parse().ok().map(OwnerKey::Uid),
+        ("user", name) => Some(OwnerKey::UserName(name.into())),
+        ("client", name) => Some(OwnerKey::Client(name.into())),
+        _ => None,
+    }
 }
 
 /// For a mock cgroup.

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::all;
-use crate::model::{self, CgroupVersion, DeviceNumber, GpuId, Vendor};
+use crate::model::{self, AllocationId, CgroupVersion, DeviceNumber, GpuId, Vendor};
 
 /// Somebody else may have given a cgroup a name that is not UTF-8.
 #[derive(Serialize, Deserialize)]
@@ -71,11 +71,34 @@ pub(super) struct Request {
     time_limit_seconds: Option<u64>,
     release_when_empty: bool,
     labels: BTreeMap<String, String>,
+    name: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    after: Vec<AllocationId>,
+    priority: Option<i32>,
+    array: Option<Array>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Array {
+    id: String,
+    max_running: Option<u32>,
+}
+
+impl From<model::Array> for Array {
+    fn from(model::Array { id, max_running }: model::Array) -> Self {
+        Self { id, max_running }
+    }
+}
+
+impl From<Array> for model::Array {
+    fn from(Array { id, max_running }: Array) -> Self {
+        Self { id, max_running }
+    }
 }
 
 /// Copies each field, so that one which either side lacks does not compile.
 macro_rules! convert_request {
-    ($from:ty => $to:ty) => {
+    ($from:ty => $to:ty $(, without $unstored:ident)*) => {
         impl From<$from> for $to {
             fn from(request: $from) -> Self {
                 Self {
@@ -93,13 +116,18 @@ macro_rules! convert_request {
                     time_limit_seconds: request.time_limit_seconds,
                     release_when_empty: request.release_when_empty,
                     labels: request.labels,
+                    name: request.name,
+                    after: request.after,
+                    priority: request.priority,
+                    array: request.array.map(Into::into),
+                    $($unstored: None,)*
                 }
             }
         }
     };
 }
 convert_request!(model::Request => Request);
-convert_request!(Request => model::Request);
+convert_request!(Request => model::Request, without launch, without command);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Process {

@@ -25,7 +25,21 @@ pub(super) struct Record {
     pub tie: Option<Process>,
     pub time_limit: Option<Duration>,
     pub lease_ends: Option<Moment>,
+    #[serde(default)]
+    pub job: Job,
     pub state: State,
+}
+
+/// What the batch queue adds to a record.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Job {
+    priority: i32,
+    waits_for: Vec<AllocationId>,
+    command: Option<Vec<String>>,
+    /// The digest of its launch, and the uid that it runs as.
+    submitted: Option<(String, u32)>,
+    is_warned: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,12 +65,16 @@ pub(super) enum State {
         resources: Resources,
         granted_at: Option<Moment>,
         reason: ReleaseReason,
+        #[serde(default)]
+        detail: Option<String>,
         kill_at: Option<Duration>,
     },
     Released {
         resources: Option<Resources>,
         granted_at: Option<Moment>,
         reason: ReleaseReason,
+        #[serde(default)]
+        detail: Option<String>,
         released_at: Timestamp,
         exit_code: Option<i32>,
     },
@@ -98,6 +116,13 @@ impl From<&model::Record> for Record {
             tie: record.tie.map(Process::from),
             time_limit: record.time_limit,
             lease_ends: record.lease_ends.map(Moment::from),
+            job: Job {
+                priority: record.priority,
+                waits_for: record.waits_for.clone(),
+                command: record.command.clone(),
+                submitted: record.submitted.clone().map(|submitted| (submitted.digest, submitted.uid)),
+                is_warned: record.is_warned,
+            },
             state: (&record.state).into(),
         }
     }
@@ -124,6 +149,11 @@ impl From<Record> for model::Record {
             tie: record.tie.map(Into::into),
             time_limit: record.time_limit,
             lease_ends: record.lease_ends.map(Into::into),
+            priority: record.job.priority,
+            waits_for: record.job.waits_for,
+            command: record.job.command,
+            submitted: record.job.submitted.map(|(digest, uid)| model::Submitted { digest, uid }),
+            is_warned: record.job.is_warned,
             state: record.state.into(),
         }
     }
@@ -139,12 +169,16 @@ impl From<&model::State> for State {
             model::State::Active { ref resources, granted_at } => {
                 Self::Active { resources: resources.into(), granted_at: granted_at.into() }
             }
-            model::State::Releasing { ref resources, granted_at, reason, kill_at } => {
-                Self::Releasing { resources: resources.into(), granted_at: granted_at.map(Into::into), reason, kill_at }
-            }
-            model::State::Released { ref resources, granted_at, reason, released_at, exit_code } => {
+            model::State::Releasing { ref resources, granted_at, reason, ref detail, kill_at } => Self::Releasing {
+                resources: resources.into(),
+                granted_at: granted_at.map(Into::into),
+                reason,
+                detail: detail.clone(),
+                kill_at,
+            },
+            model::State::Released { ref resources, granted_at, reason, ref detail, released_at, exit_code } => {
                 let (resources, granted_at) = (resources.as_ref().map(Into::into), granted_at.map(Into::into));
-                Self::Released { resources, granted_at, reason, released_at, exit_code }
+                Self::Released { resources, granted_at, reason, detail: detail.clone(), released_at, exit_code }
             }
         }
     }
@@ -158,12 +192,16 @@ impl From<State> for model::State {
             State::Active { resources, granted_at } => {
                 Self::Active { resources: resources.into(), granted_at: granted_at.into() }
             }
-            State::Releasing { resources, granted_at, reason, kill_at } => {
-                Self::Releasing { resources: resources.into(), granted_at: granted_at.map(Into::into), reason, kill_at }
-            }
-            State::Released { resources, granted_at, reason, released_at, exit_code } => {
+            State::Releasing { resources, granted_at, reason, detail, kill_at } => Self::Releasing {
+                resources: resources.into(),
+                granted_at: granted_at.map(Into::into),
+                reason,
+                detail,
+                kill_at,
+            },
+            State::Released { resources, granted_at, reason, detail, released_at, exit_code } => {
                 let (resources, granted_at) = (resources.map(Into::into), granted_at.map(Into::into));
-                Self::Released { resources, granted_at, reason, released_at, exit_code }
+                Self::Released { resources, granted_at, reason, detail, released_at, exit_code }
             }
         }
     }

@@ -74,16 +74,27 @@ impl Record {
             (Phase::Preparing, None) if self.waited => State::Queued {},
             (Phase::Released, resources) => {
                 let released_at = self.released_at.with_context(|| lacks("time of release"))?;
-                State::Released { resources, granted_at, reason: reason?, released_at, exit_code: self.exit_code }
+                State::Released {
+                    resources,
+                    granted_at,
+                    reason: reason?,
+                    detail: None,
+                    released_at,
+                    exit_code: self.exit_code,
+                }
             }
             (_, None) => anyhow::bail!(lacks("cgroup")),
             (Phase::Preparing, Some(resources)) => State::Preparing { resources, was_queued: self.waited },
             (Phase::Active, Some(resources)) => {
                 State::Active { resources, granted_at: granted_at.with_context(|| lacks("time of grant"))? }
             }
-            (Phase::Releasing, Some(resources)) => {
-                State::Releasing { resources, granted_at, reason: reason?, kill_at: self.kill.map(|kill| kill.at) }
-            }
+            (Phase::Releasing, Some(resources)) => State::Releasing {
+                resources,
+                granted_at,
+                reason: reason?,
+                detail: None,
+                kill_at: self.kill.map(|kill| kill.at),
+            },
         };
         Ok(record::Record {
             id: self.id,
@@ -100,6 +111,7 @@ impl Record {
             tie: self.tie,
             time_limit: self.time_limit,
             lease_ends: self.lease_ends,
+            job: Default::default(),
             state,
         })
     }

@@ -1,22 +1,30 @@
 //! New requests: granted now, queued or refused.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::change::only_lower;
 use super::storage::AfterStoring;
-use super::{Application, Caller, Candidate, Ledger, NodeState, UserLimits};
-use crate::model::{AllocationId, Code, Grant, Member, Phase, Record, Refusal, Request, Role};
-
-const MAX_LIVE: usize = 4096;
-const MAX_LIVE_PER_USER: usize = 256;
+use super::{Application, Caller, Candidate, Ledger, Subject};
+use crate::model::{
+    AllocationId, Code, Grant, Member, Phase, Policy, Record, Refusal, ReleaseReason, Role, Submitted, WaitReason,
+};
 
 impl Ledger {
     /// A request under an id that is taken is accepted only if it is the same request again.
-    pub(super) fn repeat(&mut self, record: &Record, caller: &Caller, request: &Request) -> Result<(), Refusal> {
+    pub(super) fn repeat(
+        &mut self,
+        record: &Record,
+        caller: &Caller,
+        application: &Application,
+    ) -> Result<(), Refusal> {
+        let digests =
+            (record.submitted.as_ref().map(|it| &it.digest), application.launch.as_ref().map(|it| &it.digest));
         let cause = if record.phase() == Phase::Released {
             "it has been released, and an id is used once"
         } else if !caller.owns(record) {
             "it belongs to another caller"
-        } else if record.request != *request {
+        } else if record.request != application.request || digests.0 != digests.1 {
             "it was made by a different request"
         } else {
             self.answer(&record.id, false);
@@ -34,31 +42,47 @@ impl Ledger {
         if self.is_shutting_down {
             return Err(Code::NotReady.because("the host is shutting down; ask again once it is back"));
         }
-        let record = self.new_record(id, caller, application)?;
+        if self.look_up_dependencies(id, &application.request) {
+            return Ok(());
+        }
+        let (waits_for, failed_dependency) = self.sort_dependencies(id, &application.request)?;
+        let record = Record { waits_for, ..self.new_record(id, caller, application)? };
         self.node.check_satisfiable(&record)?;
-        let placed = self.node.check_limits(&record).map(|()| self.grant_now(&record));
-        match placed {
-            Ok(Ok(gpus)) => self.prepare(record, gpus, false),
-            Ok(Err(_)) if record.request.queue => {
+        self.node.check_limits(&record)?;
+        let may_wait = record.request.queue || !record.request.after.is_empty();
+        match self.grant_now(&record) {
+            Ok(gpus) if failed_dependency.is_none() => self.prepare(record, gpus, false),
+            Err(refusal) if !may_wait => {
+                let holders = self.node.records.holders.values().flat_map(|holders| holders.keys().cloned());
+                return if self.wait_for_endings(id, holders.collect()) { Ok(()) } else { Err(refusal) };
+            }
+            _ => {
+                self.node.check_room_to_wait(&record)?;
                 self.node.records.put(record);
+                if failed_dependency.is_some() {
+                    self.begin_release_because(id, ReleaseReason::DependencyFailed, None, failed_dependency);
+                }
+                // It may have taken the place of one whose claim kept others back.
+                self.queue_may_move |= self.node.policy.backfill;
                 self.store_then(id, AfterStoring::AnswerQueued);
             }
-            Ok(Err(refusal)) | Err(refusal) => {
-                let holders = self.node.records.holders.values().flat_map(|holders| holders.keys().cloned());
-                if !self.wait_for_endings(id, holders.collect()) {
-                    return Err(refusal);
-                }
-            }
         }
+        self.storage
+            .unsaved_launches
+            .extend(application.launch.as_ref().map(|order| (id.clone(), order.launch.clone())));
         Ok(())
     }
 
     fn new_record(&self, id: &AllocationId, caller: &Caller, application: &Application) -> Result<Record, Refusal> {
-        let Application { request, gpu_names, processes } = application;
+        let Application { request, command, launch, gpu_names, processes } = application;
+        launch.as_ref().map_or(Ok(()), |order| self.check_submission(caller, order))?;
         let (node, processes, limited) = (&self.node, processes.clone()?, caller.role == Role::User);
         if let Some(inside) = node.allocation_at(&processes.caller_cgroups).filter(|_| limited) {
             let detail = format!("you are inside the allocation {inside}, and get no other from there");
             return Err(Code::Forbidden.because(detail));
+        }
+        if limited && request.priority > Some(0) {
+            return Err(only_lower(0));
         }
         let may_join = |candidate: &Candidate| node.check_joinable(caller, candidate, id).map(|()| candidate.process);
         let mut members = processes.members.iter().map(may_join).collect::<Result<Vec<_>, _>>()?;
@@ -74,7 +98,10 @@ impl Ledger {
             time_limit: request
                 .time_limit_seconds
                 .map(Duration::from_secs)
-                .or(node.limits.max_time.filter(|_| limited)),
+                .or(node.policy.max_time_of(&caller.owner).filter(|_| limited)),
+            priority: request.priority.unwrap_or(0),
+            command: command.clone(),
+            submitted: launch.as_ref().map(|order| Submitted { digest: order.digest.clone(), uid: order.uid }),
             lease_ends: request.lease_seconds.map(|seconds| self.now.plus(Duration::from_secs(seconds))),
             ..Record::new(id.clone(), request.clone(), &node.settings.boot_id, self.now)
         })
@@ -84,14 +111,10 @@ impl Ledger {
         if let Some(cause) = &self.recovery.listing_failure {
             return Err(Code::EnforcementFailed.because(format!("nothing is granted while {cause}")));
         }
-        if record.request.count() == 0 {
-            return Ok(Vec::new());
-        }
-        self.node.check_quota(record)?;
-        if let Some(head) = self.node.head_of_queue() {
-            return Err(Code::InsufficientGpus.because(format!("{} is waiting for GPUs, and comes first", head.id)));
-        }
-        self.node.place(record).ok_or_else(|| Code::InsufficientGpus.because(self.node.shortage(record)))
+        self.try_newcomer(record).map_err(|waiting| match waiting.reason {
+            WaitReason::Limit => Code::LimitReached.because(waiting.detail),
+            _ => Code::InsufficientGpus.because(waiting.detail),
+        })
     }
 
     pub(super) fn answer_queued(&mut self, id: &AllocationId, stored: Result<(), Refusal>) {
@@ -104,43 +127,19 @@ impl Ledger {
         }
     }
 
-    /// They apply to grants from now on.
-    pub(super) fn set_limits(&mut self, limits: UserLimits) {
-        (self.node.limits, self.queue_may_move) = (limits, true);
-    }
-}
-
-impl NodeState {
-    /// The limit that waiting helps with.
-    pub(super) fn check_quota(&self, record: &Record) -> Result<(), Refusal> {
-        let (held, asked) = (self.records.totals(record.owner.as_ref()).gpus, record.request.count());
-        match self.limits.max_gpus {
-            Some(most) if record.limited && held + asked > most => Err(Code::LimitReached
-                .because(format!("you hold {held} GPUs and ask for {asked}; users.max_gpus is {most}"))),
-            _ => Ok(()),
-        }
-    }
-
-    /// The limits that it does not help with.
-    fn check_limits(&self, record: &Record) -> Result<(), Refusal> {
-        let reached = |detail: String| Err(Code::LimitReached.because(detail));
-        if self.records.live >= MAX_LIVE {
-            return reached(format!("the node has {MAX_LIVE} live allocations, which is its limit"));
-        }
-        if !record.limited {
-            return Ok(());
-        }
-        if self.records.totals(record.owner.as_ref()).allocations >= MAX_LIVE_PER_USER {
-            return reached(format!("you have {MAX_LIVE_PER_USER} live allocations, which is the limit for one user"));
-        }
-        if let Some(most) = self.limits.max_gpus.filter(|most| record.request.count() > *most) {
-            return reached(format!("you ask for {} GPUs; users.max_gpus is {most}", record.request.count()));
-        }
-        match self.limits.max_time.zip(record.time_limit) {
-            Some((most, asked)) if asked > most => {
-                reached(format!("you ask for {} seconds; users.max_seconds is {}", asked.as_secs(), most.as_secs()))
-            }
-            _ => Ok(()),
-        }
+    /// It applies to grants from now on.
+    pub(super) fn set_policy(&mut self, policy: Policy) {
+        let unmatched: Vec<String> = policy
+            .unmatched()
+            .map(|entry| format!("{} {:?}", if entry.is_group { "group" } else { "user" }, entry.name))
+            .collect();
+        let problem =
+            format!("users.limits names the {}, which the name service does not know", unmatched.join(" and the "));
+        self.report(
+            Subject::Node("settings"),
+            "limits_unmatched",
+            if unmatched.is_empty() { Ok(()) } else { Err(problem) },
+        );
+        (self.node.policy, self.queue_may_move) = (Arc::new(policy), true);
     }
 }

@@ -1,6 +1,6 @@
 //! One thing at a time for each allocation. While an effect is under way on it, calls about it wait in line.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::storage::{AfterStoring, unavailable};
@@ -19,6 +19,8 @@ pub(super) struct Work {
     pub failure: Option<Refusal>,
     /// Its record, if that is released and the ledger no longer has it.
     pub archived: Option<Arc<Record>>,
+    /// The store's released record, if any, of each in the request's `after` that has been looked up.
+    pub dependencies: BTreeMap<AllocationId, Option<Arc<Record>>>,
     backlog: VecDeque<Call>,
 }
 
@@ -80,18 +82,20 @@ impl Ledger {
     }
 
     /// Carries out the call in hand, from its start.
-    fn run_call(&mut self, id: &AllocationId) {
+    pub(super) fn run_call(&mut self, id: &AllocationId) {
         let Some(Call { caller, command, .. }) = self.work_on(id).call.clone() else { return };
         let outcome = match (&command, self.current(id)) {
             (Command::Allocate(application), None) => self.admit(id, &caller, application),
-            (Command::Allocate(application), Some(record)) => self.repeat(&record, &caller, &application.request),
+            (Command::Allocate(application), Some(record)) => self.repeat(&record, &caller, application),
             (_, None) => Err(no_such_allocation(id)),
             (_, Some(record)) => caller.may_manage(&record).and_then(|()| match command {
-                Command::Release { grace } => self.release_by_call(record, grace),
+                Command::Release { grace, .. } => self.release_by_call(record, grace),
+                Command::Change { time_limit, priority } => self.change(&record, &caller, time_limit, priority),
+                Command::Signal(signal) => self.signal(record, &caller, signal),
                 Command::Renew => self.renew(&record),
                 Command::Join(process) => self.join(record, &caller, process),
                 Command::Attach { name, path } => self.attach(record, &caller, name, path),
-                Command::Launch { launch, digest, uid } => self.launch(record, &caller, launch, &digest, uid),
+                Command::Launch(order) => self.launch(record, &caller, &order),
                 Command::Allocate(_) => unreachable!("it is matched above"),
             }),
         };

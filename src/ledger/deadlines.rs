@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::Ledger;
-use crate::model::{AllocationId, Code, Now, Phase, Record, Refusal};
+use super::{Effect, HostEffect, Ledger};
+use crate::model::{AllocationId, Code, Now, Phase, Record, Refusal, words};
 
 /// While there is a lease, the ledger asks for a tick this often, so that it notices having been stopped.
 const PULSE: Duration = Duration::from_millis(250);
@@ -12,8 +12,13 @@ const STALL: Duration = Duration::from_millis(750);
 impl Ledger {
     pub(super) fn next_deadline(&self) -> Option<Duration> {
         let pulse = (self.node.records.leases > 0).then(|| self.now.uptime + PULSE);
-        let first = self.node.records.deadlines.get_min().map(|(at, _)| *at).filter(|_| self.recovery.is_done);
-        first.into_iter().chain(pulse).min()
+        let (records, now) = (&self.node.records, self.now);
+        let of_jobs = [&records.deadlines, &records.warnings].into_iter().filter_map(|all| Some(all.get_min()?.0));
+        let drains = self.node.drains().map(|(_, _, drain)| drain.at);
+        let on_wall_clock = drains.chain(self.node.inventory.reservations.values().map(|it| it.request.until));
+        let to_come =
+            on_wall_clock.filter(|at| *at > now.wall).map(|at| now.uptime + at.duration_since(now.wall).unsigned_abs());
+        of_jobs.chain(to_come).filter(|_| self.recovery.is_done).chain(pulse).min()
     }
 
     pub(super) fn advance_clock(&mut self, now: Now) {
@@ -59,6 +64,26 @@ impl Ledger {
             if let Some((_, reason)) = self.node.record(&id).and_then(|record| record.expiry()) {
                 self.begin_release(&id, reason, Some(self.node.settings.grace));
             }
+        }
+        if self.recovery.is_done {
+            self.warn_of_time_limits();
+            self.end_drained_jobs();
+            self.drop_past_reservations();
+        }
+    }
+
+    fn warn_of_time_limits(&mut self) {
+        while let Some((_, id)) = self.node.records.warnings.get_min().filter(|(at, _)| *at <= self.now.uptime).cloned()
+        {
+            self.node.records.update(&id, |record| record.is_warned = true);
+            let record = self.node.records.by_id[&id].clone();
+            let end =
+                record.granted_at().zip(record.time_limit).map(|(at, limit)| at.plus(limit).uptime).unwrap_or_default();
+            let left = words::duration(end.saturating_sub(self.now.uptime) + Duration::from_millis(500));
+            let text = format!(
+                "{id} reaches its time limit in {left}, and is ended then. For more time: gpufence extend {id} 1h"
+            );
+            self.effects.push(Effect::Host(HostEffect::Tell(record, text)));
         }
     }
 }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use super::{Failure, Ticket};
 use crate::model::{
-    AllocationId, Attached, Cgroup, Fault, Gpu, GpuId, Inventory, KnownGpu, Launch, ProcessId, Record, Refusal, Warning,
+    AllocationId, Attached, Cgroup, Fault, Gpu, GpuId, Inventory, KnownGpu, Launch, OwnerKey, PastUse, ProcessId,
+    Record, Refusal, Reservation, Warning,
 };
 
 #[derive(Debug)]
@@ -44,17 +45,23 @@ pub(crate) enum Task {
         is_new: bool,
     },
     MakeLaunchFolder,
-    /// *Slow.* Start the command unless that has been done. Without `may_start`, only say which.
+    /// *Slow.* Start the command unless that has been done. Without `may_start`, only say which. Without
+    /// a `launch`, it is the one in the store.
     Launch {
-        launch: Arc<Launch>,
+        launch: Option<Arc<Launch>>,
         may_start: bool,
     },
+
+    /// *Slow.* To all of its processes.
+    Signal(i32),
 
     /// Fails if a process inside is out of bounds.
     ListUids,
     Observe,
     /// *Slow.*
     FindEscaped,
+    /// *Slow.* Write this on its terminal or into its log.
+    Tell(String),
     /// *Slow.* SIGTERM to all of its processes, escaped ones too.
     Terminate,
     /// *Slow.* The same with SIGKILL.
@@ -79,6 +86,8 @@ pub(crate) enum HostEffect {
     LimitCpus,
     /// Send `Event::ProcessEnded` for this pid, or with `None` for none, in place of any earlier one.
     WatchProcess(AllocationId, Option<u32>),
+    /// *Slow.* As [`Task::Tell`], with no outcome.
+    Tell(Arc<Record>, String),
     /// *Slow.* Make a round now, for this uncordon.
     PollGpus {
         uncordon: Ticket,
@@ -104,6 +113,8 @@ pub(crate) enum StoreEffect {
     /// Unless it is open, and its file is still in place.
     Open,
     LookUp(AllocationId),
+    /// For a request under the first id.
+    LookUpDependencies(AllocationId, Vec<AllocationId>),
     /// Put a record on its cgroup.
     Label(Arc<Record>),
     /// All of it or none.
@@ -118,6 +129,8 @@ pub(crate) enum StoreEffect {
 pub(crate) struct Batch {
     /// An id without a record is deleted.
     pub records: Vec<(AllocationId, Option<Arc<Record>>)>,
+    pub launches: Vec<(AllocationId, Arc<Launch>)>,
+    pub past_use: Vec<(OwnerKey, PastUse)>,
     pub inventory: Option<Arc<Inventory>>,
 }
 
@@ -146,6 +159,10 @@ pub(crate) enum Answer {
     /// `is_new` is false for a repeat.
     Allocation {
         record: Arc<Record>,
+        is_new: bool,
+    },
+    Reservation {
+        reservation: Box<Reservation>,
         is_new: bool,
     },
     /// With its index. One that the call has made go is as it last was.

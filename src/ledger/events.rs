@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Batch, Caller, Listing, Subject, UserLimits};
+use super::{Batch, Caller, Listing, Subject};
 use crate::model::{
-    AllocationId, Attached, Cgroup, Cordon, DeviceNumber, Discovery, Inventory, Launch, Member, ProcessId, Readings,
-    Record, Refusal, Request,
+    AllocationId, Attached, Cgroup, Cordon, DeviceNumber, Discovery, Inventory, Launch, Member, OwnerKey, PastUse,
+    Policy, ProcessId, Readings, Record, Refusal, Request, Reservation,
 };
 
 /// A failure, in words that name its cause.
@@ -23,9 +23,10 @@ pub(crate) enum Event {
     // From callers.
     Call(Call),
     Cordon(CordonRequest),
+    Reservation(Box<ReservationCall>),
     /// Answered at once, which shows that every earlier event has been applied.
     Ping(Ticket),
-    LimitsChanged(UserLimits),
+    PolicyChanged(Policy),
     /// The host is going down.
     ShuttingDown,
 
@@ -42,6 +43,7 @@ pub(crate) enum Event {
     Done(AllocationId, Outcome),
     /// The store's released record of this id, if it has one.
     LookedUp(AllocationId, Result<Option<Arc<Record>>, Failure>),
+    DependenciesLookedUp(AllocationId, Result<Dependencies, Failure>),
     Labelled(AllocationId, Result<(), Failure>),
     Saved(Batch, Result<(), Failure>),
     /// With its contents, unless it was open already.
@@ -72,10 +74,16 @@ pub(crate) struct Call {
 #[derive(Clone, Debug)]
 pub(crate) enum Command {
     Allocate(Arc<Application>),
-    /// With a `grace`, its processes are ended.
+    /// With a `grace`, its processes are ended. `reason` is the caller's own text.
     Release {
         grace: Option<Duration>,
+        reason: Option<String>,
     },
+    Change {
+        time_limit: Option<Duration>,
+        priority: Option<i32>,
+    },
+    Signal(i32),
     Renew,
     Join(Result<Candidate, Refusal>),
     /// `name` is the caller's for `path`.
@@ -83,18 +91,37 @@ pub(crate) enum Command {
         name: String,
         path: PathBuf,
     },
-    /// `digest` tells one launch from another, and `uid` is that of its user.
-    Launch {
-        launch: Arc<Launch>,
-        digest: String,
-        uid: u32,
-    },
+    Launch(LaunchOrder),
+}
+
+/// The store's released record of each of some ids, if it has one.
+pub(crate) type Dependencies = Vec<(AllocationId, Option<Arc<Record>>)>;
+
+#[derive(Clone, Debug)]
+pub(crate) struct LaunchOrder {
+    pub launch: Arc<Launch>,
+    /// Tells one launch from another.
+    pub digest: String,
+    /// That of its user.
+    pub uid: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct ReservationCall {
+    pub ticket: Ticket,
+    pub caller: Caller,
+    pub id: AllocationId,
+    /// Still without its GPUs and its start, and with the names of the GPUs that it asks for. `None` removes it.
+    pub wanted: Option<(Reservation, Option<Vec<String>>)>,
 }
 
 /// A request, and what the host says of the things that it names. A repeat needs none of that.
 #[derive(Debug)]
 pub(crate) struct Application {
+    /// Without its `launch` and `command`.
     pub request: Request,
+    pub command: Option<Vec<String>>,
+    pub launch: Option<LaunchOrder>,
     /// `request.gpu_ids`, with `/dev` paths turned into numbers.
     pub gpu_names: Option<Vec<String>>,
     pub processes: Result<NamedProcesses, Refusal>,
@@ -175,11 +202,13 @@ pub(crate) enum Outcome {
     Attached(Result<(), Refusal>),
     LaunchFolderMade(Result<PathBuf, Refusal>),
     Launched(LaunchOutcome),
+    SignalSent(Result<(), Failure>),
 
     /// Those of the processes inside.
     UidsListed(Result<Vec<u32>, Refusal>),
     Observed(Result<Observation, Failure>),
     EscapedFound(Result<Vec<EscapedProcess>, Failure>),
+    Told,
     Signalled(Result<(), Failure>),
     /// False if the kernel still counts a process.
     Removed(Result<bool, Failure>),
@@ -254,6 +283,9 @@ pub(crate) struct StoreContents {
     /// Those not released, each with the label on its cgroup.
     pub records: Vec<(Record, Option<Record>)>,
     pub inventory: Option<Inventory>,
+    /// The released ones that those still wait for.
+    pub dependencies: Vec<Record>,
+    pub past_use: Vec<(OwnerKey, PastUse)>,
     /// Where a damaged store went, and what was wrong with it.
     pub set_aside: Option<String>,
     /// What was left out of a store that is otherwise whole.

@@ -111,7 +111,10 @@ impl Ledger {
             match refusal.code {
                 Code::StoreUnavailable => {}
                 Code::InvalidRequest => self.begin_release(id, ReleaseReason::Exited, None),
-                _ => self.begin_release(id, ReleaseReason::EnforcementFailed, None),
+                _ => {
+                    let detail = format!("Its turn came, but the grant failed: {refusal}.");
+                    self.begin_release_because(id, ReleaseReason::EnforcementFailed, None, Some(detail));
+                }
             }
         }
         self.refuse(id, refusal);

@@ -15,9 +15,10 @@
 //! | File | Has the rules of |
 //! |---|---|
 //! | `calls`, `permit` | Whose turn it is on an allocation, and who may do what |
-//! | `admit`, `queue` | New requests, limits, and the order of the queue |
+//! | `admit`, `queue/` | New requests; the order of the queue, limits, dependencies and reservations |
 //! | `grant` | From preparing to active, and undoing that |
 //! | `join`, `attach`, `launch` | Adding to an active allocation |
+//! | `change` | A new time limit or priority, and signals |
 //! | `release`, `watches` | From active to released |
 //! | `deadlines` | Leases, time limits and the clock |
 //! | `storage` | What is labelled and stored, and when |
@@ -27,6 +28,7 @@
 mod admit;
 mod attach;
 mod calls;
+mod change;
 mod deadlines;
 mod effects;
 mod events;
@@ -55,12 +57,13 @@ pub(crate) use calls::{no_such_allocation, wrong_state};
 pub(crate) use effects::*;
 pub(crate) use events::*;
 pub(crate) use gpus::GpuSettings;
-pub(crate) use node::{NodeState, Settings, UserLimits};
+pub(crate) use node::{NodeState, Settings};
 pub(crate) use permit::Caller;
+pub(crate) use queue::Forecast;
 pub(crate) use storage::unavailable;
 pub(crate) use warnings::Subject;
 
-use crate::model::{AllocationId, Now};
+use crate::model::{AllocationId, Now, Policy};
 
 pub(crate) struct Ledger {
     node: NodeState,
@@ -83,9 +86,9 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     /// It grants nothing until it has had [`Event::Started`], and the effects of that.
-    pub(crate) fn new(settings: Settings, limits: UserLimits, now: Now) -> Self {
+    pub(crate) fn new(settings: Settings, policy: Policy, now: Now) -> Self {
         Self {
-            node: NodeState::new(settings, limits),
+            node: NodeState::new(settings, policy),
             now,
             effects: Vec::new(),
             work: BTreeMap::new(),
@@ -116,7 +119,8 @@ impl Ledger {
             Event::Call(call) => self.take_call(call),
             Event::Cordon(request) => self.take_cordon(request),
             Event::Ping(ticket) => self.reply(ticket, Ok(Answer::Done)),
-            Event::LimitsChanged(limits) => self.set_limits(limits),
+            Event::Reservation(call) => self.take_reservation(*call),
+            Event::PolicyChanged(policy) => self.set_policy(policy),
             Event::ShuttingDown => self.shut_down(),
 
             Event::Started(round) => self.start(*round),
@@ -127,6 +131,7 @@ impl Ledger {
 
             Event::Done(id, outcome) => self.take_outcome(&id, outcome),
             Event::LookedUp(id, found) => self.take_lookup(&id, found),
+            Event::DependenciesLookedUp(id, found) => self.take_dependencies(&id, found),
             Event::Labelled(id, outcome) => self.take_label_outcome(&id, outcome),
             Event::Saved(batch, outcome) => self.take_save_outcome(batch, outcome),
             Event::StoreOpened(outcome) => self.take_store(outcome),
@@ -138,7 +143,11 @@ impl Ledger {
             Event::Reported { subject, code, outcome } => drop(self.report(subject, code, outcome)),
         }
         self.expire();
+        self.follow_endings();
         self.resume_calls();
+        // A call may have ended an allocation that others depend on.
+        self.follow_endings();
+        self.start_queued();
         self.observe_due();
         self.write_changes();
         std::mem::take(&mut self.effects)
@@ -157,9 +166,12 @@ impl Ledger {
             Outcome::LaunchFolderMade(folder) => self.record_launch(id, folder),
             Outcome::Launched(started) => self.finish_launch(id, started),
 
+            Outcome::SignalSent(sent) => self.answer_signal(id, sent),
+
             Outcome::UidsListed(uids) => self.release_if_permitted(id, uids),
             Outcome::Observed(observed) => self.take_observation(id, observed),
             Outcome::EscapedFound(escaped) => self.take_escaped(id, escaped),
+            Outcome::Told => self.look_later(id),
             Outcome::Signalled(sent) => self.finish_signal(id, sent),
             Outcome::Removed(removed) => self.ask_driver(id, removed),
             Outcome::DriverAsked { exit_code, report } => self.finish_release(id, exit_code, report),

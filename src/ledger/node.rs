@@ -6,10 +6,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use imbl::OrdMap;
+
 use super::Subject;
 use super::gpus::{Drawback, GpuSettings};
 use super::records::Records;
-use crate::model::{AllocationId, CgroupLayout, Discovery, GpuId, GpuUser, Inventory, Readings, Record, Warning};
+use crate::model::{
+    AllocationId, CgroupLayout, Discovery, GpuId, GpuUser, Inventory, OwnerKey, PastUse, Policy, Readings, Record,
+    Warning,
+};
 
 /// What stays the same for as long as the agent runs.
 #[derive(Clone, Debug)]
@@ -24,18 +29,12 @@ pub(crate) struct Settings {
     pub cgroups: CgroupLayout,
 }
 
-/// The limits of `[users]`.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct UserLimits {
-    pub max_gpus: Option<usize>,
-    pub max_time: Option<Duration>,
-    pub min_uid: u32,
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct NodeState {
     pub(super) settings: Arc<Settings>,
-    pub(super) limits: UserLimits,
+    pub(super) policy: Arc<Policy>,
+    /// For fair share.
+    pub(super) past_use: OrdMap<OwnerKey, PastUse>,
     pub(super) records: Records,
     pub(super) inventory: Arc<Inventory>,
     /// With the ids that the inventory knows the GPUs by.
@@ -50,11 +49,12 @@ pub(crate) struct NodeState {
 }
 
 impl NodeState {
-    pub(super) fn new(settings: Settings, limits: UserLimits) -> Self {
+    pub(super) fn new(settings: Settings, policy: Policy) -> Self {
         Self {
             inventory: Arc::new(Inventory { boot_id: settings.boot_id.clone(), ..Inventory::default() }),
             settings: Arc::new(settings),
-            limits,
+            policy: Arc::new(policy),
+            past_use: OrdMap::new(),
             records: Records::default(),
             discovery: Arc::default(),
             readings: Arc::default(),
@@ -95,22 +95,39 @@ impl NodeState {
         self.records.by_id.values()
     }
 
-    /// The queue, from its head.
+    /// The queue, in order of arrival.
     pub(crate) fn queue(&self) -> impl Iterator<Item = &AllocationId> {
         self.records.queue.values()
     }
 
-    /// The live records that arrived after the one with this serial, in order. Serials start at 1.
-    pub(crate) fn records_in_order_after(&self, serial: u64) -> impl Iterator<Item = &Arc<Record>> {
-        let later = self.records.arrivals.range((Bound::Excluded(serial), Bound::Unbounded));
-        later.flat_map(|(_, ids)| ids).filter_map(|id| self.record(id))
+    /// The live records in order of arrival, from behind the one with this serial and id.
+    pub(crate) fn arrivals(
+        &self,
+        after: Option<&(u64, AllocationId)>,
+        only_holding: bool,
+    ) -> impl Iterator<Item = &Arc<Record>> + use<'_> {
+        let index = if only_holding { &self.records.holding } else { &self.records.arrivals };
+        let later = index.range((after.cloned().map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+        later.filter_map(|(_, id)| self.record(id))
     }
 
-    /// How many wait ahead of a record, if it is in the queue.
-    pub(crate) fn queue_position(&self, record: &Record) -> Option<usize> {
-        self.records.queue.get(&record.serial).filter(|id| **id == record.id)?;
-        let serials = self.records.queue_serials.get_or_init(|| self.records.queue.keys().copied().collect());
-        serials.binary_search(&record.serial).ok()
+    /// Those that have their GPUs.
+    pub(crate) fn holding(&self) -> impl Iterator<Item = &Record> {
+        self.arrivals(None, true).map(AsRef::as_ref)
+    }
+
+    pub(crate) fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// For each owner with allocations in the queue: one of them, how many there are, and the GPUs that they ask for.
+    pub(crate) fn queue_by_owner(&self) -> impl Iterator<Item = (&Record, usize, usize)> {
+        let mut owners: BTreeMap<Option<OwnerKey>, (&Record, usize, usize)> = BTreeMap::new();
+        for (first, count) in self.records.lines.lengths() {
+            let sums = owners.entry(first.owner.as_ref().map(|owner| owner.key())).or_insert((first, 0, 0));
+            (sums.1, sums.2) = (sums.1 + count, sums.2 + count * first.request.count());
+        }
+        owners.into_values()
     }
 
     /// The cpus and MiB of memory that allocations have asked for.

@@ -17,7 +17,7 @@ impl Caller {
         Err(Code::Forbidden.because(format!("{} {what}", self.owner)))
     }
 
-    pub(super) fn owns(&self, record: &Record) -> bool {
+    pub(crate) fn owns(&self, record: &Record) -> bool {
         record.owner.as_ref().is_some_and(|owner| owner.is(&self.owner))
     }
 
@@ -51,7 +51,7 @@ impl Caller {
 impl NodeState {
     /// Whether `caller` may join, launch or end a process with these uids.
     pub(super) fn may_act_as(&self, caller: &Caller, uids: &[u32]) -> Result<(), Refusal> {
-        let min_uid = self.limits.min_uid;
+        let min_uid = self.policy.min_uid;
         let barred = uids.iter().find(|uid| match caller.role {
             Role::Admin => false,
             Role::Schedule => **uid < min_uid,
@@ -66,10 +66,13 @@ impl NodeState {
         }
     }
 
+    pub(super) fn check_launching_is_on(&self) -> Result<(), Refusal> {
+        let off = "launching is off on this node: an administrator has to set launch.enabled = true";
+        if self.settings.may_launch { Ok(()) } else { Err(Code::Forbidden.because(off)) }
+    }
+
     pub(crate) fn may_launch(&self, caller: &Caller) -> Result<(), Refusal> {
-        if !self.settings.may_launch {
-            return Err(Code::Forbidden.because("launching is off on this node: set launch.enabled = true"));
-        }
+        self.check_launching_is_on()?;
         match caller.role {
             Role::Schedule | Role::Admin => Ok(()),
             Role::Read | Role::User => caller.refuse("cannot launch: that takes the role schedule"),

@@ -2,17 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use imbl::{OrdMap, OrdSet};
 
+use super::queue::Lines;
 use crate::model::{AllocationId, GpuId, Owner, OwnerKey, Phase, Record, Resources};
 
 /// What one owner has that is not released.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Totals {
-    pub allocations: usize,
+    pub waiting: usize,
+    pub holding: usize,
     pub gpus: usize,
 }
 
@@ -21,23 +23,29 @@ pub(super) struct Records {
     pub by_id: OrdMap<AllocationId, Arc<Record>>,
     /// By serial.
     pub queue: OrdMap<u64, AllocationId>,
-    /// The keys of `queue`, collected when a reader first asks for a position in it.
-    pub queue_serials: Arc<OnceLock<Vec<u64>>>,
+    pub lines: Lines,
+    /// For each allocation, those that wait for its end.
+    pub dependents: OrdMap<AllocationId, OrdSet<AllocationId>>,
     /// The live records by serial. Those that were restored from cgroups can share one.
-    pub arrivals: OrdMap<u64, BTreeSet<AllocationId>>,
+    pub arrivals: OrdSet<(u64, AllocationId)>,
+    /// The same for those that have their GPUs.
+    pub holding: OrdSet<(u64, AllocationId)>,
     /// Each holder's share in MiB; `None` is the whole GPU.
     pub holders: OrdMap<GpuId, OrdMap<AllocationId, Option<u64>>>,
     /// Own and attached cgroups.
     pub folders: OrdMap<Arc<Path>, AllocationId>,
     pub deadlines: OrdSet<(Duration, AllocationId)>,
+    /// When to tell each that its time is nearly up.
+    pub warnings: OrdSet<(Duration, AllocationId)>,
     pub owners: OrdMap<OwnerKey, Totals>,
-    pub live: usize,
     pub leases: usize,
     pub millicpus: u64,
     pub memory_mib: u64,
     pub last_serial: u64,
     /// The only note of what has changed. Labels, store, events and watches all follow from it.
     changed: Vec<AllocationId>,
+    /// Those of them that have just been released, or undone.
+    pub ended: Vec<AllocationId>,
 }
 
 impl Records {
@@ -48,7 +56,8 @@ impl Records {
         self.changed.push(record.id.clone());
         let record = Arc::new(record);
         let old = self.by_id.insert(record.id.clone(), record.clone());
-        self.reindex(old.as_deref(), Some(&record));
+        self.ended.extend((record.phase() == Phase::Released).then(|| record.id.clone()));
+        self.reindex(old.as_ref(), Some(&record));
     }
 
     pub(super) fn update(&mut self, id: &AllocationId, change: impl FnOnce(&mut Record)) {
@@ -73,13 +82,14 @@ impl Records {
     /// Takes a record out of the store too. Its id stays unused.
     pub(super) fn delete(&mut self, id: &AllocationId) {
         self.forget(id);
+        self.ended.push(id.clone());
         self.touch(id);
     }
 
     /// Leaves a record to the store.
     pub(super) fn forget(&mut self, id: &AllocationId) {
         let old = self.by_id.remove(id);
-        self.reindex(old.as_deref(), None);
+        self.reindex(old.as_ref(), None);
     }
 
     /// The ids that have changed since the last call, each once.
@@ -92,11 +102,21 @@ impl Records {
         owner.and_then(|owner| self.owners.get(&owner.key())).copied().unwrap_or_default()
     }
 
-    fn reindex(&mut self, old: Option<&Record>, new: Option<&Record>) {
+    fn reindex(&mut self, old: Option<&Arc<Record>>, new: Option<&Arc<Record>>) {
+        let [waited, waits] = [old, new]
+            .map(|record| record.filter(|it| it.phase() == Phase::Queued).map_or(&[][..], |it| &it.waits_for));
+        if let Some(id) = old.or(new).map(|record| &record.id).filter(|_| waited != waits) {
+            let [waited, waits] = [waited, waits].map(BTreeSet::from_iter);
+            for other in waited.symmetric_difference(&waits) {
+                let mut ids = self.dependents.remove(*other).unwrap_or_default();
+                mark(&mut ids, id.clone(), waits.contains(other));
+                self.dependents.extend((!ids.is_empty()).then(|| ((*other).clone(), ids)));
+            }
+        }
         old.inspect(|record| self.index(record, false));
         new.inspect(|record| self.index(record, true));
         // Paths are slow to compare, and seldom change.
-        let [were, are] = [old, new].map(folders);
+        let [were, are] = [old, new].map(|record| folders(record.map(AsRef::as_ref)));
         if were != are {
             were.into_iter().for_each(|(folder, _)| drop(self.folders.remove(folder)));
             self.folders.extend(are.into_iter().map(|(folder, id)| (Arc::from(folder), id.clone())));
@@ -104,7 +124,7 @@ impl Records {
     }
 
     /// Enters a record into the indexes, or takes it out.
-    fn index(&mut self, record: &Record, enter: bool) {
+    fn index(&mut self, record: &Arc<Record>, enter: bool) {
         fn list<K: Ord + Clone, V: Clone>(map: &mut OrdMap<K, V>, key: &K, value: V, enter: bool) {
             let _ = if enter { map.insert(key.clone(), value) } else { map.remove(key) };
         }
@@ -112,31 +132,28 @@ impl Records {
             return;
         }
         let id = &record.id;
-        let mut ids = self.arrivals.remove(&record.serial).unwrap_or_default();
-        let _ = if enter { ids.insert(id.clone()) } else { ids.remove(id) };
-        if !ids.is_empty() {
-            self.arrivals.insert(record.serial, ids);
-        }
+        let is_queued = record.phase() == Phase::Queued;
+        mark(&mut self.arrivals, (record.serial, id.clone()), enter);
         let sign: isize = if enter { 1 } else { -1 };
-        self.live = self.live.saturating_add_signed(sign);
         self.leases = self.leases.saturating_add_signed(sign * isize::from(record.lease_ends.is_some()));
         if let Some(owner) = &record.owner {
             let old = self.totals(Some(owner));
             let totals = Totals {
-                allocations: old.allocations.saturating_add_signed(sign),
+                waiting: old.waiting.saturating_add_signed(sign * isize::from(is_queued)),
+                holding: old.holding.saturating_add_signed(sign * isize::from(!is_queued)),
                 gpus: old.gpus.saturating_add_signed(sign * record.gpus().len() as isize),
             };
-            list(&mut self.owners, &owner.key(), totals, totals.allocations > 0);
+            list(&mut self.owners, &owner.key(), totals, totals != Totals::default());
         }
         if let Some((at, _)) = record.expiry().filter(|_| record.phase() != Phase::Preparing) {
-            let entry = (at.uptime, id.clone());
-            let _ = if enter { self.deadlines.insert(entry) } else { self.deadlines.remove(&entry) };
+            mark(&mut self.deadlines, (at.uptime, id.clone()), enter);
         }
-        if record.phase() == Phase::Queued {
+        if is_queued {
             list(&mut self.queue, &record.serial, id.clone(), enter);
-            self.queue_serials = Arc::default();
-            return;
+            return if enter { self.lines.enter(record) } else { self.lines.leave(record) };
         }
+        mark(&mut self.holding, (record.serial, id.clone()), enter);
+        record.warning_at().into_iter().for_each(|at| mark(&mut self.warnings, (at, id.clone()), enter));
         let millicpus = (record.request.cpus.unwrap_or(0.0) * 1000.0).round() as i64;
         self.millicpus = self.millicpus.saturating_add_signed(sign as i64 * millicpus);
         self.memory_mib =
@@ -149,6 +166,10 @@ impl Records {
             }
         }
     }
+}
+
+fn mark<T: Ord + Clone>(set: &mut OrdSet<T>, item: T, enter: bool) {
+    let _ = if enter { set.insert(item) } else { set.remove(&item) };
 }
 
 fn folders(record: Option<&Record>) -> Vec<(&Path, &AllocationId)> {

@@ -13,7 +13,7 @@ use super::{
     DriverReport, Effect, Failure, GpuRound, HostEffect, Ledger, Listing, Notice, StoreContents, StoreEffect, Subject,
     UnknownCgroup, Unreadable,
 };
-use crate::model::{AllocationId, Origin, Record, ReleaseReason, Request, Resources, State};
+use crate::model::{AllocationId, Origin, Policy, Record, ReleaseReason, Request, Resources, State};
 
 #[derive(Default)]
 pub(super) struct Recovery {
@@ -62,12 +62,14 @@ impl Ledger {
         }
         // From then on, the ledger knows better than any store.
         if !std::mem::replace(&mut self.recovery.has_read_store, true) {
+            self.node.past_use.extend(contents.past_use);
             for (stored, label) in contents.records {
                 // The label is ahead if the store was failing.
                 let label = label.filter(|label| label.created_at == stored.created_at);
                 let is_labelled = label.is_some();
                 self.restore(label.filter(|label| label.edition > stored.edition).unwrap_or(stored), is_labelled);
             }
+            contents.dependencies.iter().for_each(|ended| self.tell_dependents(&ended.id, Some(ended)));
             self.restore_inventory(contents.inventory);
             if self.recovery.is_done {
                 self.repair_all();
@@ -115,6 +117,7 @@ impl Ledger {
                 resources: record.resources().filter(|_| record.is_fenced()).cloned(),
                 granted_at: record.granted_at(),
                 reason: record.release_reason().unwrap_or(ReleaseReason::Reboot),
+                detail: record.release_detail(),
                 released_at: now.wall,
                 exit_code: None,
             }
@@ -213,6 +216,8 @@ impl Ledger {
         self.take_report(report, now.uptime);
         self.update_all(|record| restart_lease(record, now));
         self.look_up_owners();
+        self.end_orphaned_dependents();
+        self.set_policy(Policy::clone(&self.node.policy));
         // Only the store knows when the jobs that a reboot ended were last running.
         self.forget_released(0);
         self.recovery.is_done = true;

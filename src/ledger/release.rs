@@ -15,6 +15,9 @@ use super::{
 };
 use crate::model::{AllocationId, Origin, Phase, Record, Refusal, ReleaseReason, Role, State, is_service};
 
+/// The exit code that a shell gives for a command that it cannot find.
+const NOT_STARTED: i32 = 127;
+
 impl Ledger {
     pub(super) fn release_by_call(&mut self, record: Arc<Record>, grace: Option<Duration>) -> Result<(), Refusal> {
         if grace.is_some() && record.holds() {
@@ -28,35 +31,62 @@ impl Ledger {
     /// A scheduler may release any adopted cgroup, but end only processes that it could have started.
     pub(super) fn release_if_permitted(&mut self, id: &AllocationId, uids: Result<Vec<u32>, Refusal>) {
         let Some((call, record)) = self.call_on(id).zip(self.current(id)) else { return self.finish(id) };
-        let Command::Release { grace } = call.command else { return self.finish(id) };
+        let Command::Release { grace, reason } = call.command.clone() else { return self.finish(id) };
+        let (verb, when) = match (record.phase(), grace) {
+            (Phase::Queued, _) => ("Cancelled", " while it was queued"),
+            (_, Some(_)) => ("Cancelled", ""),
+            (_, None) => ("Released", ""),
+        };
+        let why = reason.map_or(".".into(), |reason| format!(": {reason}"));
+        let detail = format!("{verb} by {}{when}{why}", call.caller.owner.in_words());
         let is_anothers = record.origin == Origin::Adopted && call.caller.role != Role::Admin;
         match uids.and_then(|uids| if is_anothers { self.node.may_act_as(&call.caller, &uids) } else { Ok(()) }) {
             Ok(()) => {
-                self.begin_release(id, ReleaseReason::Requested, grace);
+                self.begin_release_because(id, ReleaseReason::Requested, grace, Some(detail));
                 self.answer(id, false);
             }
             Err(refusal) => self.refuse(id, refusal),
         }
     }
 
+    /// For a reason that speaks for itself.
+    pub(super) fn begin_release(&mut self, id: &AllocationId, reason: ReleaseReason, grace: Option<Duration>) {
+        self.begin_release_because(id, reason, grace, None);
+    }
+
     /// With a `grace`, the processes are ended. A later call can only bring that moment forward, and the
     /// reason is that of the first call, or else of the first that ends them.
-    pub(super) fn begin_release(&mut self, id: &AllocationId, reason: ReleaseReason, grace: Option<Duration>) {
+    pub(super) fn begin_release_because(
+        &mut self,
+        id: &AllocationId,
+        reason: ReleaseReason,
+        grace: Option<Duration>,
+        detail: Option<String>,
+    ) {
         let (now, new_kill) = (self.now, grace.map(|grace| self.now.plus(grace).uptime));
         self.queue_may_move |= self.node.record(id).is_some_and(|record| record.phase() == Phase::Queued);
         self.node.records.update(id, |record| {
             let granted_at = record.granted_at();
             record.state = match record.state.clone() {
-                State::Queued => {
-                    State::Released { resources: None, granted_at, reason, released_at: now.wall, exit_code: None }
-                }
+                State::Queued => State::Released {
+                    resources: None,
+                    granted_at,
+                    reason,
+                    detail,
+                    released_at: now.wall,
+                    exit_code: None,
+                },
                 State::Preparing { resources, .. } | State::Active { resources, .. } => {
-                    State::Releasing { resources, granted_at, reason, kill_at: new_kill }
+                    State::Releasing { resources, granted_at, reason, detail, kill_at: new_kill }
                 }
-                State::Releasing { resources, reason: first, kill_at, .. } => State::Releasing {
+                State::Releasing { resources, kill_at: None, .. } if new_kill.is_some() => {
+                    State::Releasing { resources, granted_at, reason, detail, kill_at: new_kill }
+                }
+                State::Releasing { resources, reason, detail, kill_at, .. } => State::Releasing {
                     resources,
                     granted_at,
-                    reason: if kill_at.is_none() && new_kill.is_some() { reason } else { first },
+                    reason,
+                    detail,
                     kill_at: kill_at.into_iter().chain(new_kill).min(),
                 },
                 released @ State::Released { .. } => released,
@@ -89,6 +119,13 @@ impl Ledger {
         }
         match (record.phase(), seen.occupancy) {
             (Phase::Queued, _) => self.look_at_queued(id, &seen),
+            (Phase::Active, _) if record.submitted.is_some() && !seen.has_launched => self.launch_submitted(&record),
+            (Phase::Releasing, _) if must_be_told(&record, &seen) && self.watches.note_told(id) => {
+                self.start_task(
+                    id,
+                    Task::Tell(format!("{id} is ending. {}", record.release_detail().unwrap_or_default())),
+                );
+            }
             (Phase::Active, Occupancy::Occupied(pid)) => {
                 if record.request.release_when_empty {
                     self.node.records.update_resources(id, |resources| resources.had_processes = true);
@@ -159,14 +196,32 @@ impl Ledger {
         self.take_report_at_release(id, report);
         let released_at = self.now.wall;
         self.node.records.update(id, |record| {
-            if let State::Releasing { resources, granted_at, reason, .. } = record.state.clone() {
+            if let State::Releasing { resources, granted_at, reason, detail, .. } = record.state.clone() {
+                let exit_code = exit_code.or((reason == ReleaseReason::LaunchFailed).then_some(NOT_STARTED));
                 record.state =
-                    State::Released { resources: Some(resources), granted_at, reason, released_at, exit_code };
+                    State::Released { resources: Some(resources), granted_at, reason, detail, released_at, exit_code };
             }
         });
         self.queue_may_move = true;
         self.finish(id);
     }
+
+    /// Charges those that have just been released to their owners, and tells those who waited for them.
+    pub(super) fn follow_endings(&mut self) {
+        while let Some(id) = self.node.records.ended.pop() {
+            let record = self.node.record(&id).cloned();
+            if record.as_ref().is_none_or(|record| record.phase() == Phase::Released) {
+                record.iter().for_each(|record| self.charge(record));
+                self.tell_dependents(&id, record.as_deref());
+            }
+        }
+    }
+}
+
+/// The agent is about to end its processes, or could not start them.
+fn must_be_told(record: &Record, seen: &Observation) -> bool {
+    let is_killed = record.kill_at().is_some() && seen.occupancy != Occupancy::Empty;
+    record.gets_notices() && (is_killed || record.release_reason() == Some(ReleaseReason::LaunchFailed))
 }
 
 /// Whether an active allocation with an empty cgroup is over, and not still to begin.

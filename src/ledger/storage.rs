@@ -3,12 +3,12 @@
 //! Whatever an event has changed is labelled and saved before any other effect of that event. So the reason
 //! for a release is stored before the cgroup goes. Only grants and launches depend on the save succeeding.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::calls::Step;
 use super::{Batch, Effect, Failure, HostEffect, Ledger, Notice, StoreEffect, Subject};
-use crate::model::{AllocationId, Attached, Code, Inventory, Launch, Phase, Refusal};
+use crate::model::{AllocationId, Attached, Code, Inventory, Launch, OwnerKey, Phase, Refusal};
 
 /// So many released records stay in the ledger for a moment, for callers who wait for them.
 const KEPT_RELEASED: usize = 64;
@@ -22,6 +22,9 @@ pub(super) struct Storage {
     pub is_working: bool,
     must_try: bool,
     unsaved: BTreeSet<AllocationId>,
+    /// Each goes with its record.
+    pub unsaved_launches: BTreeMap<AllocationId, Arc<Launch>>,
+    pub unsaved_use: BTreeSet<OwnerKey>,
     saved_inventory: Option<Arc<Inventory>>,
     /// Released and saved, the oldest first.
     released: VecDeque<AllocationId>,
@@ -38,7 +41,7 @@ pub(super) enum AfterStoring {
         cgroup: Attached,
         before: Vec<Attached>,
     },
-    StartCommand(Arc<Launch>),
+    StartCommand,
 }
 
 impl Ledger {
@@ -78,8 +81,14 @@ impl Ledger {
         let is_checking = |id: &AllocationId| self.work.get(id).is_some_and(|work| matches!(work.step, Step::Checking));
         let ids = storage.unsaved.extract_if(.., |id| !is_checking(id));
         let records: Vec<_> = ids.map(|id| (id.clone(), node.record(&id).cloned())).collect();
-        (!records.is_empty() || !is_saved)
-            .then(|| Batch { records, inventory: (!is_saved).then(|| node.inventory.clone()) })
+        let launches = records
+            .iter()
+            .filter_map(|(id, record)| storage.unsaved_launches.remove_entry(id).filter(|_| record.is_some()));
+        let launches = launches.collect();
+        let past_use =
+            std::mem::take(&mut storage.unsaved_use).into_iter().map(|owner| (owner.clone(), node.past_use[&owner]));
+        let (past_use, inventory) = (past_use.collect(), (!is_saved).then(|| node.inventory.clone()));
+        (!records.is_empty() || !is_saved).then_some(Batch { records, launches, past_use, inventory })
     }
 
     pub(super) fn take_label_outcome(&mut self, id: &AllocationId, outcome: Result<(), Failure>) {
@@ -98,6 +107,8 @@ impl Ledger {
         self.report(Subject::Node("store"), "store_unavailable", outcome);
         if saved.is_err() {
             self.storage.unsaved.extend(batch.records.iter().map(|(id, _)| id.clone()));
+            self.storage.unsaved_launches.extend(batch.launches);
+            self.storage.unsaved_use.extend(batch.past_use.into_iter().map(|(owner, _)| owner));
             // So the next try has something to write, and its success means that the store works.
             self.storage.saved_inventory = None;
         }
@@ -126,7 +137,7 @@ impl Ledger {
             AfterStoring::MakeCgroup => self.make_cgroup(id, saved),
             AfterStoring::AnswerGranted => self.answer_granted(id, labelled.and(saved)),
             AfterStoring::FenceAttached { cgroup, before } => self.fence_attached(id, cgroup, before, labelled),
-            AfterStoring::StartCommand(launch) => self.start_command(id, launch, labelled.and(saved)),
+            AfterStoring::StartCommand => self.start_command(id, labelled.and(saved)),
         }
     }
 
@@ -144,6 +155,7 @@ impl Ledger {
     /// A store that has just been opened may have none of what the ledger has.
     pub(super) fn save_everything(&mut self) {
         self.storage.unsaved.extend(self.node.records().map(|record| record.id.clone()));
+        self.storage.unsaved_use.extend(self.node.past_use.keys().cloned());
         self.storage.saved_inventory = None;
     }
 
@@ -153,7 +165,8 @@ impl Ledger {
         if self.storage.is_working {
             self.forget_released(0);
             // An empty node leaves its disk alone.
-            self.effects.extend((self.node.records.live > 0).then_some(Effect::Store(StoreEffect::NoteUptime)));
+            self.effects
+                .extend((!self.node.records.holding.is_empty()).then_some(Effect::Store(StoreEffect::NoteUptime)));
             self.prune();
         }
     }

@@ -19,6 +19,7 @@ struct Watch {
     /// One of its processes, and whether that has ended. Until it has, the cgroup need not be read.
     watched: Option<(u32, bool)>,
     has_had_sigterm: bool,
+    is_told: bool,
 }
 
 #[derive(Default)]
@@ -55,6 +56,11 @@ impl Watches {
     /// True the first time.
     pub(super) fn note_sigterm(&mut self, id: &AllocationId) -> bool {
         !std::mem::replace(&mut self.of(id).has_had_sigterm, true)
+    }
+
+    /// True the first time.
+    pub(super) fn note_told(&mut self, id: &AllocationId) -> bool {
+        !std::mem::replace(&mut self.of(id).is_told, true)
     }
 
     fn of(&mut self, id: &AllocationId) -> &mut Watch {
@@ -107,6 +113,13 @@ impl Ledger {
         watch.pause = (watch.pause * 2).clamp(SHORTEST_PAUSE, longest);
         let due = self.now.uptime + watch.pause;
         self.watches.set_due(id, Some(self.watches.all[id].due.map_or(due, |sooner| sooner.min(due))));
+        self.finish(id);
+    }
+
+    /// Ends the work, and does not look again until something changes.
+    pub(super) fn finish_without_watch(&mut self, id: &AllocationId) {
+        self.watches.of(id).is_postponed = false;
+        self.watches.set_due(id, None);
         self.finish(id);
     }
 

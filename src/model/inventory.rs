@@ -1,8 +1,12 @@
 //! The GPUs that a node knows of, and what withholds them. Stored, and kept across boots.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
-use super::{AllocationId, DeviceNumber, Fault, Gpu, GpuId, GpuKind, PciAddress};
+use jiff::Timestamp;
+
+use super::{AllocationId, DeviceNumber, Fault, Gpu, GpuId, GpuKind, PciAddress, Reservation};
 
 /// The fewest hex digits with which the start of an id names a GPU.
 const PREFIX_DIGITS: usize = 8;
@@ -14,11 +18,22 @@ pub(crate) struct Inventory {
     /// A GPU's position is its index.
     pub gpus: Vec<KnownGpu>,
     pub cordon: Option<Cordon>,
+    pub reservations: BTreeMap<AllocationId, Reservation>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Cordon {
     pub reason: Option<String>,
+    pub drain: Option<Drain>,
+}
+
+/// An order to end the jobs that are still on cordoned GPUs at some time.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Drain {
+    pub at: Timestamp,
+    pub grace: Duration,
+    /// Who gave it.
+    pub by: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 use super::{Code, Refusal};
@@ -15,7 +16,8 @@ pub struct Launch {
     /// The program, looked up in its own `PATH`, and the arguments.
     #[schema(min_items = 1)]
     pub command: Vec<String>,
-    /// A user's name or uid.
+    /// A user's name or uid. A local user may leave it out of a request for an allocation.
+    #[serde(default)]
     pub user: String,
     /// The allocation's own variables win over these, and any that would hide its GPUs are left out.
     #[serde(default)]
@@ -25,6 +27,9 @@ pub struct Launch {
     /// Written as the user, by paths below the working folder.
     #[serde(default)]
     pub files: BTreeMap<String, StagedFile>,
+    /// A file for both its outputs, in place of the logs. The user appends to it, from the working folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<String>,
 }
 
 /// Where a staged file's bytes come from.
@@ -51,7 +56,12 @@ pub enum Stream {
 impl Launch {
     /// The program and its arguments, to run as `user`.
     pub fn new(command: Vec<String>, user: impl Into<String>) -> Self {
-        Self { command, user: user.into(), env: BTreeMap::new(), workdir: None, files: BTreeMap::new() }
+        Self { command, user: user.into(), env: BTreeMap::new(), workdir: None, files: BTreeMap::new(), output: None }
+    }
+
+    /// Tells a repeat from a different launch.
+    pub(crate) fn digest(&self) -> String {
+        hex::encode(Sha256::digest(serde_json::to_vec(self).expect("text serialises")))
     }
 
     pub(crate) fn check(&self) -> Result<(), Refusal> {
@@ -76,7 +86,7 @@ impl Launch {
         }
         let mut texts =
             self.command.iter().chain(self.env.keys()).chain(self.env.values()).chain(self.files.keys()).chain(paths);
-        if texts.any(|text| text.contains('\0')) {
+        if texts.by_ref().chain(&self.output).any(|text| text.contains('\0')) {
             return invalid("an argument, variable or path has a NUL character".into());
         }
         Ok(())

@@ -48,6 +48,19 @@ impl Owner {
         if let Self::User(user) = self { user.uid } else { None }
     }
 
+    pub(crate) fn groups(&self) -> &[u32] {
+        if let Self::User(user) = self { &user.groups } else { &[] }
+    }
+
+    /// As a sentence names it: `alice`, or `the client scheduler-a`.
+    pub(crate) fn in_words(&self) -> String {
+        match self {
+            Self::User(user) => user.name.to_string(),
+            Self::Client(name) => format!("the client {name}"),
+            Self::Anonymous => self.to_string(),
+        }
+    }
+
     /// Users are the same if their uids are. Only where a uid is not known does the name decide.
     pub(crate) fn is(&self, other: &Self) -> bool {
         match (self, other) {

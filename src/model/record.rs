@@ -8,7 +8,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{AllocationId, Cgroup, DeviceClasses, DeviceNumber, DevicePolicy, GpuId, Now, Owner, Request, Vendor};
+use super::{
+    AllocationId, Cgroup, DeviceClasses, DeviceNumber, DevicePolicy, GpuId, Now, Owner, Request, Vendor, words,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Record {
@@ -23,6 +25,7 @@ pub(crate) struct Record {
     pub owner: Option<Owner>,
     /// The limits of `[users]` apply.
     pub limited: bool,
+    /// Without its `launch` and `command`.
     pub request: Request,
     /// `request.gpu_ids`, by the ids that those GPUs have now.
     pub wanted: Option<Vec<GpuId>>,
@@ -33,7 +36,37 @@ pub(crate) struct Record {
     /// The request's, or the one that `[users]` imposes.
     pub time_limit: Option<Duration>,
     pub lease_ends: Option<Now>,
+    /// The request's, unless it has been changed since.
+    pub priority: i32,
+    /// Those in `request.after` that have not ended.
+    pub waits_for: Vec<AllocationId>,
+    /// The start of what it runs.
+    pub command: Option<Vec<String>>,
+    pub submitted: Option<Submitted>,
+    /// It has been told that its time is nearly up.
+    pub is_warned: bool,
     pub state: State,
+}
+
+/// A launch that came with the request. The launch itself is in the store only.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Submitted {
+    pub digest: String,
+    pub uid: u32,
+}
+
+/// A command as a record keeps it: its first KiB.
+pub(crate) fn shortened(command: &[String]) -> Vec<String> {
+    let (mut room, mut words) = (1024, Vec::new());
+    for word in command {
+        if word.len() >= room {
+            words.push(format!("{}…", &word[..word.floor_char_boundary(room)]));
+            break;
+        }
+        room -= word.len() + 1;
+        words.push(word.clone());
+    }
+    words
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -55,6 +88,7 @@ pub(crate) enum State {
         /// `None` if its grant failed, and left a process inside.
         granted_at: Option<Now>,
         reason: ReleaseReason,
+        detail: Option<String>,
         /// The uptime at which its processes get SIGKILL. Until then they have had SIGTERM.
         kill_at: Option<Duration>,
     },
@@ -63,6 +97,7 @@ pub(crate) enum State {
         resources: Option<Resources>,
         granted_at: Option<Now>,
         reason: ReleaseReason,
+        detail: Option<String>,
         released_at: Timestamp,
         exit_code: Option<i32>,
     },
@@ -126,7 +161,7 @@ pub(crate) struct Member {
     pub homes: Vec<PathBuf>,
 }
 
-/// A command that has been launched. Neither it nor its environment is stored.
+/// A command that has been launched. The launch itself is in the store only.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Launched {
     /// Tells a repeat from a different launch.
@@ -170,6 +205,12 @@ pub enum ReleaseReason {
     Reboot,
     /// Its turn came, but its fence could not be made or its processes could not join.
     EnforcementFailed,
+    /// An allocation in its `after` did not end with exit code 0.
+    DependencyFailed,
+    /// The command that came with its request could not be started.
+    LaunchFailed,
+    /// An administrator drained its GPU or the node.
+    Drained,
     /// A reason from a later release.
     #[serde(other)]
     Other,
@@ -193,6 +234,11 @@ impl Record {
             tie: None,
             time_limit: None,
             lease_ends: None,
+            priority: 0,
+            waits_for: Vec::new(),
+            command: None,
+            submitted: None,
+            is_warned: false,
             state: State::Queued,
         }
     }
@@ -238,6 +284,11 @@ impl Record {
         self.resources()?.launch.as_ref()
     }
 
+    /// A command has been launched in it, or is to be.
+    pub(crate) fn has_launch(&self) -> bool {
+        self.launch().is_some() || self.submitted.is_some()
+    }
+
     pub(crate) fn granted_at(&self) -> Option<Now> {
         match self.state {
             State::Queued | State::Preparing { .. } => None,
@@ -260,6 +311,50 @@ impl Record {
             State::Releasing { reason, .. } | State::Released { reason, .. } => Some(reason),
             _ => None,
         }
+    }
+
+    /// Who has ended it and why, as a sentence. `None` if it has not ended, or has ended by itself.
+    pub(crate) fn release_detail(&self) -> Option<String> {
+        let (State::Releasing { reason, detail, .. } | State::Released { reason, detail, .. }) = &self.state else {
+            return None;
+        };
+        let span = |seconds: Option<u64>| words::duration(Duration::from_secs(seconds.unwrap_or(0)));
+        detail.clone().or_else(|| {
+            Some(match reason {
+                ReleaseReason::LeaseExpired => {
+                    format!("Its lease of {} was not renewed in time.", span(self.request.lease_seconds))
+                }
+                ReleaseReason::TimeLimit => {
+                    format!("It reached its time limit of {}.", words::duration(self.time_limit?))
+                }
+                ReleaseReason::OverShare => {
+                    format!("It kept using more than its share of {} MiB of GPU memory.", self.request.share_mib?)
+                }
+                ReleaseReason::CgroupGone => "Another program removed its cgroup.".into(),
+                ReleaseReason::Reboot => "The host was shut down or restarted.".into(),
+                ReleaseReason::EnforcementFailed => {
+                    "Its fence could not be made, or its processes could not join.".into()
+                }
+                _ => return None,
+            })
+        })
+    }
+
+    /// The uptime at which it is to be told that its time is nearly up.
+    pub(crate) fn warning_at(&self) -> Option<Duration> {
+        const NOTICE: Duration = Duration::from_secs(600);
+        let limit = self.time_limit.filter(|limit| *limit > NOTICE && !self.is_warned && self.kill_at().is_none())?;
+        Some(
+            self.granted_at()
+                .filter(|_| self.is_fenced() && self.gets_notices())?
+                .uptime
+                .saturating_add(limit - NOTICE),
+        )
+    }
+
+    /// It has a terminal or a log that a person reads. Those of another manager's processes are left alone.
+    pub(crate) fn gets_notices(&self) -> bool {
+        self.command.is_some() || self.has_launch() || self.limited
     }
 
     pub(crate) fn kill_at(&self) -> Option<Duration> {
@@ -298,7 +393,7 @@ impl Record {
     pub(crate) fn ends_with_processes(&self) -> bool {
         match self.phase() {
             Phase::Queued => self.waiters().next().is_some(),
-            Phase::Active => self.request.release_when_empty || self.launch().is_some() || self.tie.is_some(),
+            Phase::Active => self.request.release_when_empty || self.has_launch() || self.tie.is_some(),
             Phase::Releasing => true,
             Phase::Preparing | Phase::Released => false,
         }

@@ -6,12 +6,16 @@ use std::ops::Not;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Code, Refusal};
+use super::{AllocationId, Code, Launch, Refusal};
 
 const MAX_LABELS: usize = 64;
 const MAX_LABEL_BYTES: usize = 512;
 const MAX_LIST: usize = 256;
 const MAX_NAME_BYTES: usize = 128;
+const MAX_AFTER: usize = 512;
+/// A request has to fit on a cgroup's label.
+const MAX_AFTER_BYTES: usize = 12 << 10;
+const MAX_PRIORITY: i32 = 1000;
 /// Ten years: far from the edge of any clock's arithmetic.
 const MAX_SECONDS: u64 = 315_360_000;
 
@@ -60,6 +64,46 @@ pub struct Request {
     /// At most 64, each of at most 512 bytes, key and value together.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
+    /// A name for people, of at most 128 bytes. Unlike an id, it can be used again.
+    pub name: Option<String>,
+    /// A command to start once it is granted. Answers leave it out.
+    pub launch: Option<Launch>,
+    /// What the caller will run in it, for the record. Answers leave it out.
+    pub command: Option<Vec<String>>,
+    /// It waits until these have ended with exit code 0, and is released as `dependency_failed` if one does not.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schema(max_items = 512)]
+    pub after: Vec<AllocationId>,
+    /// Higher goes first; 0 by default. A local user can only lower it.
+    #[schema(minimum = -1000, maximum = 1000)]
+    pub priority: Option<i32>,
+    /// The array of jobs that it is one of.
+    pub array: Option<Array>,
+}
+
+/// Jobs that one owner has submitted together.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Array {
+    /// The same for all of them, and of at most 128 bytes.
+    pub id: String,
+    /// How many of them may run at once.
+    #[schema(minimum = 1)]
+    pub max_running: Option<u32>,
+}
+
+pub(crate) fn check_priority(priority: Option<i32>) -> Result<(), Refusal> {
+    match priority.filter(|priority| !(-MAX_PRIORITY..=MAX_PRIORITY).contains(priority)) {
+        Some(priority) => Err(Code::InvalidRequest
+            .because(format!("priority is {priority}, and must be from -{MAX_PRIORITY} to {MAX_PRIORITY}"))),
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn check_seconds(name: &str, seconds: Option<u64>) -> Result<(), Refusal> {
+    let is_valid = seconds.is_none_or(|seconds| (1..=MAX_SECONDS).contains(&seconds));
+    if is_valid { Ok(()) } else { Err(Code::InvalidRequest.because(format!("{name} must be from 1 to {MAX_SECONDS}"))) }
 }
 
 impl Request {
@@ -87,16 +131,29 @@ impl Request {
                 return invalid(format!("{name} must be above 0"));
             }
         }
-        for (name, seconds) in [("lease_seconds", self.lease_seconds), ("time_limit_seconds", self.time_limit_seconds)]
+        check_seconds("lease_seconds", self.lease_seconds)?;
+        check_seconds("time_limit_seconds", self.time_limit_seconds)?;
+        check_priority(self.priority)?;
+        self.launch.as_ref().map_or(Ok(()), Launch::check)?;
+        if self
+            .name
+            .iter()
+            .chain(self.array.as_ref().map(|array| &array.id))
+            .any(|name| name.is_empty() || name.len() > MAX_NAME_BYTES)
         {
-            if seconds.is_some_and(|seconds| !(1..=MAX_SECONDS).contains(&seconds)) {
-                return invalid(format!("{name} must be from 1 to {MAX_SECONDS}"));
-            }
+            return invalid(format!("name, and the id of an array, must have 1 to {MAX_NAME_BYTES} bytes"));
+        }
+        if self.array.as_ref().is_some_and(|array| array.max_running == Some(0)) {
+            return invalid("max_running of an array must be above 0".into());
+        }
+        if self.after.iter().map(|id| id.as_str().len()).sum::<usize>() > MAX_AFTER_BYTES {
+            return invalid(format!("the ids in after have more than {MAX_AFTER_BYTES} bytes together"));
         }
         let gpu_ids = self.gpu_ids.as_deref().unwrap_or_default();
         for (name, length, most) in [
             ("gpu_ids", gpu_ids.len(), MAX_LIST),
             ("pids", self.pids.len(), MAX_LIST),
+            ("after", self.after.len(), MAX_AFTER),
             ("labels", self.labels.len(), MAX_LABELS),
         ] {
             if length > most {

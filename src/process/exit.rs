@@ -31,10 +31,17 @@ async fn polled(pid: u32) {
 
 #[allow(unsafe_code)]
 fn pidfd(pid: u32) -> io::Result<AsyncFd<OwnedFd>> {
+    let pidfd = open_pidfd(pid)?;
+    // SAFETY: it owns the descriptor, so nothing else can close that.
+    Ok(unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?)
+}
+
+#[allow(unsafe_code)]
+pub(super) fn open_pidfd(pid: u32) -> io::Result<OwnedFd> {
     // SAFETY: the call takes no pointer.
     let fd = nix::errno::Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
-    // SAFETY: the descriptor is new, so nothing else owns it or can close it.
-    Ok(unsafe { AsyncFd::register_with_interest(OwnedFd::from_raw_fd(fd as i32), Interest::READABLE) }?)
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }
 
 #[cfg(test)]

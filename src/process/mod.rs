@@ -1,6 +1,7 @@
 //! Processes: who they are, whether they still live, and signals to them.
 
 mod exit;
+mod exit_code;
 pub(crate) mod launch;
 mod list;
 mod lock;
@@ -8,6 +9,7 @@ pub(crate) mod open_devices;
 pub(crate) mod origin;
 mod peer;
 pub(crate) mod sessions;
+mod stderr;
 pub(crate) mod systemd;
 pub(crate) mod users;
 
@@ -22,9 +24,11 @@ use procfs::{FromBufRead, ProcError, ProcessCGroup, ProcessCGroups};
 
 use crate::model::{CgroupVersion, Code, ProcessId, Refusal};
 pub(crate) use exit::ended;
+pub(crate) use exit_code::ExitCodeReader;
 pub(crate) use list::all;
 pub(crate) use lock::lock;
 pub(crate) use peer::serving;
+pub(crate) use stderr::open_stderr;
 pub(crate) use users::user_name;
 
 /// A live process that a caller has named.

@@ -125,6 +125,13 @@ pub(crate) fn uid_of(name: &str) -> Option<u32> {
     Some(look_up(name, database::user_named, |user| user.name == name).ok()?.uid.as_raw())
 }
 
+/// The gid of a group's name or number, as the service gives it now or last gave it.
+pub(crate) fn gid_of(group: &str) -> Option<u32> {
+    let name = group.to_owned();
+    THREADS.run_until(Instant::now() + DEADLINE, move || refresh_group(&name));
+    known().gids.get(group).copied().or(group.parse().ok())
+}
+
 /// A user by name, or else by uid.
 pub(crate) fn find_user(name: &str) -> Result<User, Refusal> {
     look_up(name, database::user_by_name_or_uid, |user| user.name == name || name.parse() == Ok(user.uid.as_raw()))

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::{Connection, OpenFlags, OptionalExtension};
 
 use super::{FILE, Hold, decode, file, released, usage};
-use crate::model::{AllocationId, Record};
+use crate::format;
+use crate::model::{AllocationId, Launch, Record};
 
 /// Each read has a connection of its own, so it always sees the file that is in place. That has an earlier
 /// format for as long as it cannot be written.
@@ -22,14 +23,36 @@ impl Archive {
         released(&connection, file::format(&connection, &self.0)?, id)
     }
 
-    /// What `select` makes of the last `most` to be released that it accepts, newest first. A damaged row is left out.
-    pub(crate) fn newest<T>(&self, mut select: impl FnMut(Record) -> Option<T>, most: usize) -> Result<Vec<T>> {
+    /// What `select` makes of `most` records that it accepts, in order of release: those after this time in
+    /// microseconds and id, or else the last. A damaged row is left out.
+    pub(crate) fn list<T>(
+        &self,
+        after: Option<(i64, String)>,
+        mut select: impl FnMut(Record) -> Option<T>,
+        most: usize,
+    ) -> Result<Vec<T>> {
         let connection = self.connect()?;
-        let format = file::format(&connection, &self.0)?;
-        let mut query = connection
-            .prepare("SELECT record FROM allocations WHERE released_at IS NOT NULL ORDER BY released_at DESC")?;
-        let rows = query.query_map([], |row| Ok(decode(format, row).ok().and_then(&mut select)))?;
-        Ok(rows.filter_map(Result::transpose).take(most).collect::<Result<_, _>>()?)
+        let (format, order) = (file::format(&connection, &self.0)?, if after.is_some() { "ASC" } else { "DESC" });
+        let mut query = connection.prepare(&format!(
+            "SELECT record FROM allocations WHERE released_at >= ?1 AND (released_at > ?1 OR id > ?2)
+             ORDER BY released_at {order}, id {order}"
+        ))?;
+        let start = after.clone().unwrap_or((i64::MIN, String::new()));
+        let rows = query.query_map(start, |row| Ok(decode(format, row).ok().and_then(&mut select)))?;
+        let mut found: Vec<T> = rows.filter_map(Result::transpose).take(most).collect::<Result<_, _>>()?;
+        if after.is_none() {
+            found.reverse();
+        }
+        Ok(found)
+    }
+
+    /// The launch of a record, live or released, unless it has been lost. An id may have had another before.
+    pub(crate) fn launch(&self, record: &Record) -> Result<Option<Launch>> {
+        let digest = record.submitted.as_ref().map(|it| &it.digest).or(record.launch().map(|it| &it.digest));
+        let query = "SELECT CAST(launch AS BLOB) FROM launches WHERE id = ?1";
+        let json: Option<Vec<u8>> =
+            self.connect()?.query_row(query, [record.id.as_str()], |row| row.get(0)).optional()?;
+        Ok(json.and_then(|json| format::launch_from_json(&json).ok()).filter(|launch| Some(&launch.digest()) == digest))
     }
 
     /// Visits what released allocations held between two moments, given in microseconds.

@@ -4,13 +4,14 @@ use anyhow::{Result, ensure};
 use rusqlite::Connection;
 
 use crate::format::{self, FORMAT};
-use crate::model::{Inventory, Record};
+use crate::model::{Inventory, OwnerKey, PastUse, Record};
 
 #[derive(Default)]
 pub(crate) struct Contents {
     /// Those not released.
     pub records: Vec<Record>,
     pub inventory: Option<Inventory>,
+    pub past_use: Vec<(OwnerKey, PastUse)>,
     /// Where a damaged store went, and what was wrong with it.
     pub set_aside: Option<String>,
     /// Which rows were left out, and why.
@@ -29,13 +30,25 @@ pub(super) fn contents(connection: &mut Connection) -> Result<Contents> {
     let records = live.read(&transaction, record, &mut damage)?;
     let node = Rows { table: "node", name: "'the known GPUs and their cordons'", content: "stock", filter: "true" };
     let inventory = node.read(&transaction, |_, json| format::inventory_from_json(json), &mut damage)?.pop();
+    let past_use = past_use(&transaction)?;
     transaction.commit()?;
     let damaged_rows = damage.first().map(|first| {
         let (others, effect) = (damage.len() - 1, "a running job is rebuilt from its cgroup");
         let others = if others > 0 { format!(", and {others} more") } else { String::new() };
         format!("the store has a damaged row ({first}){others}; it is kept in the table damaged_rows, and {effect}")
     });
-    Ok(Contents { records, inventory, set_aside: None, damaged_rows })
+    Ok(Contents { records, inventory, past_use, set_aside: None, damaged_rows })
+}
+
+/// A row that makes no sense counts as no use.
+fn past_use(connection: &Connection) -> Result<Vec<(OwnerKey, PastUse)>> {
+    let entry = |(owner, gpu_seconds, at): (String, f64, i64)| {
+        let past = PastUse { gpu_seconds, at: jiff::Timestamp::from_microsecond(at).ok()? };
+        Some((format::owner_key_from_text(&owner)?, past)).filter(|_| (0.0..1e30).contains(&gpu_seconds))
+    };
+    let mut query = connection.prepare("SELECT owner, gpu_seconds, at FROM past_use")?;
+    let rows = query.query_map([], |row| Ok(row.try_into().ok().and_then(entry)))?;
+    Ok(rows.filter_map(Result::transpose).collect::<Result<_, _>>()?)
 }
 
 /// Some rows of a table, each with a name and a content. The fields are SQL.

@@ -15,6 +15,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
@@ -22,13 +23,14 @@ use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, params};
 
 use crate::format::{self, FORMAT};
-use crate::model::{AllocationId, Inventory, Record};
+use crate::model::{AllocationId, Inventory, Launch, OwnerKey, PastUse, Record};
 pub(crate) use archive::Archive;
 pub(crate) use file::NewerFormat;
 pub(crate) use load::Contents;
 pub(crate) use usage::Hold;
 
 const FILE: &str = "state.db";
+const DROP_LAUNCH: &str = "DELETE FROM launches WHERE id = ?1";
 const MAX_RELEASED: i64 = 100_000;
 /// When there are too many, this many more go, so that not every release pays for a round of pruning.
 const HEADROOM: i64 = 100;
@@ -38,6 +40,16 @@ const PRUNE_BATCH: i64 = 1000;
 const MAX_HOLDS: i64 = 100_000;
 /// How often the store notes that the host is up. A reboot costs a job this much of its usage at most.
 const UPTIME_INTERVAL: Duration = Duration::from_secs(60);
+
+/// What one save writes.
+#[derive(Default)]
+pub(crate) struct Changes<'a> {
+    /// An id without a record is deleted.
+    pub records: &'a [(AllocationId, Option<Arc<Record>>)],
+    pub launches: &'a [(AllocationId, Arc<Launch>)],
+    pub past_use: &'a [(OwnerKey, PastUse)],
+    pub inventory: Option<&'a Inventory>,
+}
 
 /// The one writing connection.
 pub(crate) struct Store {
@@ -101,31 +113,24 @@ impl Store {
         released(&self.connection, FORMAT, id)
     }
 
-    /// Writes all of it or none. An id without a record is deleted.
-    pub(crate) fn save<'a>(
-        &mut self,
-        records: impl Iterator<Item = (&'a AllocationId, Option<&'a Record>)>,
-        inventory: Option<&Inventory>,
-    ) -> Result<()> {
-        if inventory.is_none() {
-            return self.write(records, None);
+    /// Writes all of it or none.
+    pub(crate) fn save(&mut self, changes: &Changes<'_>) -> Result<()> {
+        if changes.inventory.is_none() {
+            return self.write(changes);
         }
         self.connection.pragma_update(None, "synchronous", "FULL")?;
-        let outcome = self.write(records, inventory);
+        let outcome = self.write(changes);
         self.connection.pragma_update(None, "synchronous", "NORMAL")?;
         outcome
     }
 
-    fn write<'a>(
-        &mut self,
-        records: impl Iterator<Item = (&'a AllocationId, Option<&'a Record>)>,
-        inventory: Option<&Inventory>,
-    ) -> Result<()> {
+    fn write(&mut self, &Changes { records, launches, past_use, inventory }: &Changes<'_>) -> Result<()> {
         let transaction = self.connection.transaction()?;
         let (mut released, mut holds) = (0, 0);
         for (id, record) in records {
             let Some(record) = record else {
                 transaction.prepare_cached("DELETE FROM allocations WHERE id = ?1")?.execute([id.as_str()])?;
+                transaction.prepare_cached(DROP_LAUNCH)?.execute([id.as_str()])?;
                 continue;
             };
             let released_at = record.released_at().map(|at| at.as_microsecond());
@@ -140,6 +145,17 @@ impl Store {
                 usage::add(&transaction, &hold)?;
                 holds += 1;
             }
+        }
+        for (id, launch) in launches {
+            transaction
+                .prepare_cached("REPLACE INTO launches VALUES (?1, ?2)")?
+                .execute([id.as_str(), &format::launch_to_json(launch)?])?;
+        }
+        for (owner, past) in past_use {
+            let mut upsert = transaction.prepare_cached(
+                "INSERT INTO past_use VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET gpu_seconds = ?2, at = ?3",
+            )?;
+            upsert.execute(params![format::owner_key_to_text(owner), past.gpu_seconds, past.at.as_microsecond()])?;
         }
         if let Some(inventory) = inventory {
             transaction.execute("REPLACE INTO node VALUES (1, ?1)", [format::inventory_to_json(inventory)?])?;
@@ -161,14 +177,18 @@ impl Store {
         } else {
             (cutoff.as_microsecond(), PRUNE_BATCH)
         };
-        let dropped: Vec<Option<AllocationId>> = self
-            .connection
+        let transaction = self.connection.transaction()?;
+        let dropped: Vec<Option<AllocationId>> = transaction
             .prepare_cached(
                 "DELETE FROM allocations WHERE rowid IN
                  (SELECT rowid FROM allocations WHERE released_at < ?1 ORDER BY released_at LIMIT ?2) RETURNING id",
             )?
             .query_map([before, most], |row| Ok(row.get_ref(0)?.as_str().ok().and_then(|id| id.parse().ok())))?
             .collect::<Result<_, _>>()?;
+        for id in dropped.iter().flatten() {
+            transaction.prepare_cached(DROP_LAUNCH)?.execute([id.as_str()])?;
+        }
+        transaction.commit()?;
         self.released -= dropped.len() as i64;
         Ok(dropped.into_iter().flatten().collect())
     }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::{AllocationId, CgroupVersion, DeviceNumber, GpuId, Origin, ReleaseReason, Request};
+use super::{AllocationId, CgroupVersion, DeviceNumber, GpuId, Origin, ReleaseReason, Request, Waiting};
 
 /// How far an allocation has come. It only ever moves forward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -40,6 +40,18 @@ pub struct Allocation {
     pub request: Request,
     /// Counts from 1.
     pub queue_position: Option<usize>,
+    /// Why it is still queued.
+    pub waiting: Option<Waiting>,
+    /// Worked out from the time limits, for the first hundred in the queue. Null where those do not tell.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub estimated_start: Option<Timestamp>,
+    /// The request's, unless it has been changed since.
+    #[serde(default)]
+    pub priority: i32,
+    /// The one that applies: the request's, the default for its user, or a later change.
+    pub time_limit_seconds: Option<u64>,
+    /// The first KiB of what it runs, for its owner and admins only.
+    pub command: Option<Vec<String>>,
     /// Empty until it is granted.
     pub gpus: Vec<GrantedGpu>,
     /// Every known GPU node that is not among those of `gpus`.
@@ -69,7 +81,9 @@ pub struct Allocation {
     pub released_at: Option<Timestamp>,
     /// Why it has ended, or is ending.
     pub release_reason: Option<ReleaseReason>,
-    /// Of a launched command; 128 + the signal if it was killed.
+    /// Who ended it and why, as a sentence. Null for one that ended by itself.
+    pub release_detail: Option<String>,
+    /// Of its command; 128 + the signal if it was killed.
     pub exit_code: Option<i32>,
 }
 
@@ -122,6 +136,8 @@ pub struct Allocations {
     pub allocations: Vec<Allocation>,
     /// Events can go on from here.
     pub revision: u64,
+    /// The `after` of the next page, or null.
+    pub next: Option<String>,
 }
 
 /// Narrows a list of allocations.
@@ -129,7 +145,7 @@ pub struct Allocations {
 #[into_params(parameter_in = Query)]
 #[non_exhaustive]
 pub struct AllocationFilter {
-    /// Without it, those not yet released. `released` gives the newest 1,000.
+    /// Without it, those not yet released. `released` gives the newest 1,000, or with `limit` all from the oldest on.
     pub state: Option<State>,
     /// `client:NAME` or `user:NAME`.
     pub owner: Option<String>,
@@ -137,6 +153,23 @@ pub struct AllocationFilter {
     #[serde(default)]
     #[param(required = false)]
     pub label: Vec<String>,
+    /// Only the caller's own.
+    #[serde(default)]
+    #[param(required = false)]
+    pub mine: bool,
+    /// Only those whose request has this name.
+    pub name: Option<String>,
+    /// Only those whose id starts with this.
+    pub id_prefix: Option<String>,
+    /// Leaves out those that were released before this time.
+    #[param(value_type = Option<String>, format = DateTime)]
+    pub since: Option<Timestamp>,
+    /// The size of a page.
+    #[param(minimum = 1, maximum = 1000)]
+    pub limit: Option<usize>,
+    /// The `next` of the page before.
+    #[param(pattern = "^[0-9]{1,18}\\.[A-Za-z0-9][A-Za-z0-9_-]{0,127}$")]
+    pub after: Option<String>,
 }
 
 /// How to release an allocation.
@@ -150,6 +183,40 @@ pub struct Release {
     /// With `kill`: the time between SIGTERM and SIGKILL. With 0 there is no SIGTERM.
     #[serde(default)]
     pub grace_seconds: u32,
+}
+
+/// [`Release`], and the caller's reason.
+#[derive(Debug, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct ReleaseQuery {
+    /// End its processes first.
+    #[serde(default)]
+    pub kill: bool,
+    /// With `kill`: the time between SIGTERM and SIGKILL. With 0 there is no SIGTERM.
+    #[serde(default)]
+    pub grace_seconds: u32,
+    /// It goes into `release_detail`. At most 512 bytes.
+    pub reason: Option<String>,
+}
+
+/// Changes to a queued or active allocation.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Change {
+    /// It counts from the grant, as the request's does.
+    #[schema(minimum = 1, maximum = 315_360_000)]
+    pub time_limit_seconds: Option<u64>,
+    /// A local user can only lower it.
+    #[schema(minimum = -1000, maximum = 1000)]
+    pub priority: Option<i32>,
+}
+
+/// A signal for all of an allocation's processes.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Signal {
+    /// Its name, with or without `SIG`.
+    #[schema(example = "USR1")]
+    pub signal: String,
 }
 
 /// Joins a process to an allocation.

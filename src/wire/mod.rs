@@ -3,24 +3,26 @@
 mod allocation;
 mod event;
 mod node;
+mod queue;
 mod usage;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use crate::model::{
-    AllocationId, CgroupVersion, Code, DeviceNumber, GpuId, InvalidName, Launch, Origin, ReleaseReason, Remedy,
-    Request, StagedFile, Stream, Vendor, Warning, Withheld, WithheldReason,
+    AllocationId, Array, CgroupVersion, Code, DeviceNumber, GpuId, InvalidName, Launch, Origin, ReleaseReason, Remedy,
+    Request, ReservationRequest, StagedFile, Stream, Vendor, WaitReason, Waiting, Warning, Withheld, WithheldReason,
 };
 pub use allocation::{
-    Access, Allocation, AllocationFilter, Allocations, Cgroup, DeviceCheck, Enforced, GrantedGpu, Release, State,
-    Verification,
+    Access, Allocation, AllocationFilter, Allocations, Cgroup, Change, DeviceCheck, Enforced, GrantedGpu, Release,
+    State, Verification,
 };
-pub(crate) use allocation::{Attach, Join};
+pub(crate) use allocation::{Attach, Join, ReleaseQuery, Signal};
 pub use event::{Drift, Event, Heartbeat, Reset};
 pub use jiff::Timestamp;
 pub(crate) use node::Cordon;
 pub use node::{Gpu, GpuProcess, Gpus, Link, Links, MaxAllocation, Node, Resources};
+pub use queue::{Queue, QueuedOwner, Reservation, Reservations};
 pub use usage::{OwnerUsage, Period, Usage};
 
 /// The body of every failure (RFC 9457).

@@ -40,6 +40,9 @@ pub struct Node {
     pub available: Resources,
     /// The largest request that could ever be granted here.
     pub max_allocation: MaxAllocation,
+    /// From SIGTERM to SIGKILL, when the agent ends a job.
+    #[serde(default)]
+    pub grace_seconds: u32,
     /// How many times the agent has repaired something since it started.
     pub repairs: u64,
     /// What an operator should look at.
@@ -181,4 +184,10 @@ pub struct Links {
 pub(crate) struct Cordon {
     /// At most 512 bytes.
     pub reason: Option<String>,
+    /// End the allocations that are still there after this long, unless the cordon has been lifted or replaced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kill_after_seconds: Option<u32>,
+    /// With that: the time between SIGTERM and SIGKILL. The default is the node's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grace_seconds: Option<u32>,
 }

@@ -33,7 +33,15 @@ fn launch_follows_a_command_through_a_restart_and_exits_as_it_did() {
     assert_eq!([printed(&host, "out"), printed(&host, "err")], ["in\nin\nend\n", "oops\n"]);
     assert_eq!(host.cli(&["logs", "a", "--offset", "6"]), (0, "end\n".into(), String::new()));
     assert_eq!(host.cli(&["logs", "a", "--stderr", "--follow"]).1, "oops\n");
-    assert_eq!(host.cli(&["logs", "b"]), (1, String::new(), "error: there is no allocation b\n".into()));
+    assert_eq!(
+        host.cli(&["logs", "b"]),
+        (
+            1,
+            String::new(),
+            "error: there is no allocation b, and no job of yours has that name\nhint: list your jobs: gpufence jobs\n"
+                .into()
+        )
+    );
 }
 
 #[test]

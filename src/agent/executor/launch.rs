@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
@@ -17,13 +18,13 @@ pub(super) fn make_folder(agent: &Agent, record: &Record) -> Result<PathBuf, Ref
     launch::make_folder(&folder).map(|()| folder).map_err(|error| unavailable(error.into()))
 }
 
-pub(super) async fn start(agent: &Agent, job: &Job, launch: &Launch, may_start: bool) -> LaunchOutcome {
+pub(super) async fn start(agent: &Agent, job: &Job, launch: Option<Arc<Launch>>, may_start: bool) -> LaunchOutcome {
     let folder = launch::folder_of(&agent.settings.state_dir(), &job.record).unwrap_or_default();
     if launch::has_started(&folder) {
         return LaunchOutcome::StartedBefore;
     }
     let started = match may_start {
-        true => supervise(agent, job, launch.clone(), folder.clone()).await,
+        true => supervise(agent, job, launch, folder.clone()).await,
         false => Err(wrong_state(&job.record, "launched in")),
     };
     started.map_or_else(
@@ -32,7 +33,26 @@ pub(super) async fn start(agent: &Agent, job: &Job, launch: &Launch, may_start: 
     )
 }
 
-async fn supervise(agent: &Agent, job: &Job, mut launch: Launch, folder: PathBuf) -> Result<(), Refusal> {
+/// The launch that came with the request. It runs as the uid that was checked then, whoever has that name by now.
+fn submitted(agent: &Agent, record: &Record) -> Result<Launch, Refusal> {
+    let lost = || Code::NotFound.because("it was lost with the agent's store");
+    let (launch, submitted) =
+        agent.archive.launch(record).map_err(unavailable)?.zip(record.submitted.as_ref()).ok_or_else(lost)?;
+    let user = submitted.uid.to_string();
+    match launch::find_user(&user)?.uid.as_raw() == submitted.uid {
+        true => Ok(Launch { user, ..launch }),
+        false => {
+            Err(Code::InvalidRequest.because(format!("another user has the name {user:?}, which is this one's uid")))
+        }
+    }
+}
+
+async fn supervise(agent: &Agent, job: &Job, launch: Option<Arc<Launch>>, folder: PathBuf) -> Result<(), Refusal> {
+    let (reader, record) = (agent.clone(), job.record.clone());
+    let mut launch = match launch {
+        Some(launch) => Launch::clone(&launch),
+        None => blocking(move || submitted(&reader, &record)).await?,
+    };
     let join = |pid: u32| {
         let (agent, cgroup) = (agent.clone(), job.cgroup.clone());
         blocking(move || agent.fence.join(&cgroup, identify(pid)?.process).map_err(failed))

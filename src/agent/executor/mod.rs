@@ -5,6 +5,7 @@ mod grant;
 mod launch;
 mod release;
 mod repair;
+mod tell;
 
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
@@ -17,7 +18,7 @@ use super::{Agent, cause};
 use crate::fence;
 use crate::ledger::{Event, HostEffect, NodeState, Outcome, Subject, Task};
 use crate::model::{AllocationId, Cgroup, Origin, Record};
-use crate::process;
+use crate::process::{self, ExitCodeReader};
 
 pub(super) struct Executor {
     agent: Agent,
@@ -30,6 +31,8 @@ pub(super) struct Executor {
     escaped: Arc<escaped::Known>,
     polls: mpsc::Sender<Poll>,
     watched: HashMap<AllocationId, AbortHandle>,
+    /// For the jobs of `gpufence run`, whose commands are not the agent's children.
+    exit_codes: HashMap<AllocationId, ExitCodeReader>,
 }
 
 /// What a task is about.
@@ -57,15 +60,17 @@ impl Executor {
             escaped: Arc::default(),
             polls,
             watched: HashMap::new(),
+            exit_codes: HashMap::new(),
             agent,
         }
     }
 
-    pub(super) fn run_task(&self, node: &NodeState, record: Arc<Record>, task: Task) -> Option<Event> {
+    pub(super) fn run_task(&mut self, node: &NodeState, record: Arc<Record>, task: Task) -> Option<Event> {
         // The only task on a record without a cgroup is to look at one in the queue.
         let Some(cgroup) = record.cgroup().cloned() else {
             return Some(Event::Done(record.id.clone(), Outcome::Observed(Ok(release::observe_queued(&record)))));
         };
+        let exit_code = self.follow_command(&record, &task);
         let (agent, job, known) = (&self.agent, Job { node: node.clone(), record, cgroup }, self.escaped.clone());
         let outcome = match task {
             Task::Check => Outcome::Checked(grant::check(agent, &job)),
@@ -88,10 +93,21 @@ impl Executor {
             Task::Launch { launch, may_start } => {
                 let agent = agent.clone();
                 self.agent.runtime.spawn(async move {
-                    let outcome = launch::start(&agent, &job, &launch, may_start).await;
+                    let outcome = launch::start(&agent, &job, launch, may_start).await;
                     agent.send(job.done(Outcome::Launched(outcome)));
                 });
                 return None;
+            }
+            Task::Signal(signal) => {
+                return self.kill.start(move |_| {
+                    job.done(Outcome::SignalSent(release::send_signal(&job.cgroup, signal).map_err(cause)))
+                });
+            }
+            Task::Tell(text) => {
+                return self.kill.start(move |agent| {
+                    tell::tell(agent, &job.record, &text);
+                    job.done(Outcome::Told)
+                });
             }
             Task::ListUids => Outcome::UidsListed(release::uids(&job.cgroup)),
             Task::Observe => Outcome::Observed(release::observe(agent, &job).map_err(cause)),
@@ -108,10 +124,12 @@ impl Executor {
             }
             Task::Remove => Outcome::Removed(release::remove(&job.cgroup).map_err(cause)),
             Task::AskDriver(gpus) if gpus.is_empty() || !agent.hardware.can_ask() => {
-                release::ask_driver(agent, &job, &[])
+                release::ask_driver(agent, &job, &[], exit_code)
             }
             Task::AskDriver(gpus) => {
-                return self.ask_driver.start(move |agent| job.done(release::ask_driver(agent, &job, &gpus)));
+                return self
+                    .ask_driver
+                    .start(move |agent| job.done(release::ask_driver(agent, &job, &gpus, exit_code)));
             }
         };
         Some(job.done(outcome))
@@ -144,6 +162,12 @@ impl Executor {
             HostEffect::PollGpus { uncordon, hold_driver } => {
                 return self.polls.send((uncordon, hold_driver)).ok().and(None);
             }
+            HostEffect::Tell(record, text) => {
+                return self.cleanup.start(move |agent| {
+                    tell::tell(agent, &record, &text);
+                    Event::Tick
+                });
+            }
             HostEffect::LookUpUsers(names) => {
                 let with_uid = |name: Arc<str>| process::users::uid_of(&name).map(|uid| (name, uid));
                 return self
@@ -158,6 +182,19 @@ impl Executor {
                     .start(move |_| reported("launch folders", "prune_failed", launch::remove_folders(&folders)));
             }
         })
+    }
+
+    /// Follows a caller's own command from the grant, or from a restart. Gives its exit code at the last task.
+    fn follow_command(&mut self, record: &Record, task: &Task) -> Option<i32> {
+        let process = record.tie.or(record.members.first().map(|member| member.process));
+        match (task, process.filter(|_| record.command.is_some() && !record.has_launch())) {
+            (Task::AskDriver(_) | Task::Undo, _) => return self.exit_codes.remove(&record.id)?.read(),
+            (Task::Make | Task::Observe, Some(process)) => {
+                self.exit_codes.entry(record.id.clone()).or_insert_with(|| ExitCodeReader::new(process));
+            }
+            _ => {}
+        }
+        None
     }
 
     fn watch(&mut self, id: AllocationId, pid: Option<u32>) -> Option<Event> {

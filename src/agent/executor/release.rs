@@ -58,8 +58,15 @@ pub(super) fn remove(cgroup: &Cgroup) -> Result<bool> {
     Ok((cgroup.attached.is_empty() || !fence::occupants(cgroup)?.any) && fence::remove(cgroup)?)
 }
 
-pub(super) fn ask_driver(agent: &Agent, job: &Job, gpus: &[Gpu]) -> Outcome {
+pub(super) fn send_signal(cgroup: &Cgroup, signal: i32) -> Result<()> {
+    let signal = Signal::try_from(signal)?;
+    fence::occupants(cgroup)?.pids.into_iter().for_each(|pid| process::send(pid, signal));
+    Ok(())
+}
+
+/// `own_exit_code` is that of the command which a caller has run in it.
+pub(super) fn ask_driver(agent: &Agent, job: &Job, gpus: &[Gpu], own_exit_code: Option<i32>) -> Outcome {
     let exit_code = launch::folder_of(&agent.settings.state_dir(), &job.record).and_then(|it| launch::exit_code(&it));
     let report = if gpus.is_empty() { Default::default() } else { gpus::report(agent, gpus, agent.hardware.ask(gpus)) };
-    Outcome::DriverAsked { exit_code, report }
+    Outcome::DriverAsked { exit_code: exit_code.or(own_exit_code), report }
 }

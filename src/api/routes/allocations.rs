@@ -10,12 +10,12 @@ use axum::response::Response;
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
-use crate::api::extract::{Body, Call, Query, Segment, invalid};
+use crate::api::extract::{Body, Call, Query, Segment, checked_reason, invalid};
 use crate::api::{Api, list, view};
 use crate::model::{Phase, Record, Refusal};
 use crate::wire::{
-    Access, Allocation, AllocationFilter, AllocationId, Allocations, Attach, DeviceCheck, Join, Release, Request,
-    State, Verification,
+    Access, Allocation, AllocationFilter, AllocationId, Allocations, Attach, Change, DeviceCheck, Join, ReleaseQuery,
+    Request, Signal, State, Verification,
 };
 
 const MAX_WAIT_SECONDS: f64 = 3600.0;
@@ -23,7 +23,7 @@ const MAX_WAIT_SECONDS: f64 = 3600.0;
 pub(super) type Answer = Result<(StatusCode, Json<Allocation>), Refusal>;
 
 pub(super) fn answer(call: &Call, status: StatusCode, record: &Record) -> Answer {
-    Ok((status, Json(view::allocation(&call.agent.snapshot(), record))))
+    Ok((status, Json(view::allocation_for(&call.caller, &call.agent.snapshot(), record))))
 }
 
 /// Ask for an allocation
@@ -39,7 +39,7 @@ pub(super) async fn allocate(call: Call, Segment(id): Segment<AllocationId>, Bod
     let made = call.agent.allocate(call.caller.clone(), id, request).await?;
     let status = match (made.is_new, made.record.phase()) {
         (false, _) => StatusCode::OK,
-        (true, Phase::Queued) => StatusCode::ACCEPTED,
+        (true, Phase::Queued | Phase::Released) => StatusCode::ACCEPTED,
         (true, _) => StatusCode::CREATED,
     };
     answer(&call, status, &made.record)
@@ -52,22 +52,12 @@ pub(super) async fn list_allocations(
     extract::State(api): extract::State<Arc<Api>>,
     Query(filter): Query<AllocationFilter>,
 ) -> Result<Response, Refusal> {
-    let pair = |label: &String| label.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned()));
-    let labels: Vec<(String, String)> =
-        filter.label.iter().map(pair).collect::<Option<_>>().ok_or_else(|| invalid("label must be key=value"))?;
-    let state = filter.state;
-    let fits = move |record: &Record| {
-        state.is_none_or(|state| view::state(record) == state)
-            && filter
-                .owner
-                .as_deref()
-                .is_none_or(|owner| record.owner.as_ref().is_some_and(|theirs| theirs.to_string() == owner))
-            && labels.iter().all(|(key, value)| record.request.labels.get(key) == Some(value))
-    };
-    if state == Some(State::Released) {
-        api.released.list(call.agent, fits).await
+    let is_released = filter.state == Some(State::Released);
+    let selection = list::Selection::new(filter, call.caller.clone())?;
+    if is_released {
+        api.released.list(call, selection).await
     } else {
-        Ok(list::live(call.agent.snapshot(), fits))
+        Ok(list::live(call.agent.snapshot(), selection))
     }
 }
 
@@ -102,19 +92,41 @@ pub(super) async fn allocation(call: Call, Segment(id): Segment<AllocationId>, Q
         Some(Until::Released) => Phase::Released,
     };
     let record = call.agent.wait(&id, phase, Duration::from_secs_f64(seconds.abs())).await?;
-    answer(&call, StatusCode::OK, &record)
+    let (status, Json(allocation)) = answer(&call, StatusCode::OK, &record)?;
+    let exit_code = allocation.exit_code.or(call.agent.exit_code_so_far(record).await);
+    Ok((status, Json(Allocation { exit_code, ..allocation })))
+}
+
+/// Set the time limit or the priority
+///
+/// The caller's limits apply. `request` stays as it was sent.
+#[utoipa::path(patch, path = "/v1/allocations/{id}", tag = "allocations", params(("id" = AllocationId, Path)), request_body = Change, responses((status = 200, description = "Changed", body = Allocation)))]
+pub(super) async fn change(call: Call, Segment(id): Segment<AllocationId>, Body(change): Body<Change>) -> Answer {
+    answer(
+        &call,
+        StatusCode::OK,
+        &*call.agent.change(call.caller.clone(), id, change.time_limit_seconds, change.priority).await?,
+    )
+}
+
+/// Signal all of its processes
+///
+/// A repeat sends the signal again.
+#[utoipa::path(post, path = "/v1/allocations/{id}/signal", tag = "allocations", params(("id" = AllocationId, Path)), request_body = Signal, responses((status = 200, description = "Sent", body = Allocation)))]
+pub(super) async fn signal(call: Call, Segment(id): Segment<AllocationId>, Body(body): Body<Signal>) -> Answer {
+    answer(&call, StatusCode::OK, &*call.agent.signal(call.caller.clone(), id, &body.signal).await?)
 }
 
 /// Release an allocation
 ///
 /// Its GPUs are free once its processes are gone.
-#[utoipa::path(delete, path = "/v1/allocations/{id}", tag = "allocations", params(("id" = AllocationId, Path), Release), responses(
+#[utoipa::path(delete, path = "/v1/allocations/{id}", tag = "allocations", params(("id" = AllocationId, Path), ReleaseQuery), responses(
     (status = 200, description = "Released, now or earlier", body = Allocation),
     (status = 202, description = "Still occupied; it ends by itself when the last process does", body = Allocation),
 ))]
-pub(super) async fn release(call: Call, Segment(id): Segment<AllocationId>, Query(how): Query<Release>) -> Answer {
+pub(super) async fn release(call: Call, Segment(id): Segment<AllocationId>, Query(how): Query<ReleaseQuery>) -> Answer {
     let grace = how.kill.then(|| Duration::from_secs(how.grace_seconds.into()));
-    let record = call.agent.release(call.caller.clone(), id, grace).await?;
+    let record = call.agent.release(call.caller.clone(), id, grace, checked_reason(how.reason)?).await?;
     answer(&call, if record.phase() == Phase::Released { StatusCode::OK } else { StatusCode::ACCEPTED }, &record)
 }
 

@@ -34,6 +34,14 @@ pub(super) async fn launch(call: Call, Segment(id): Segment<AllocationId>, Body(
     answer(&call, if made.is_new { StatusCode::CREATED } else { StatusCode::OK }, &made.record)
 }
 
+/// The launch as it was sent
+///
+/// Only its owner and admins may read it.
+#[utoipa::path(get, path = "/v1/allocations/{id}/launch", tag = "launching", params(("id" = AllocationId, Path)), responses((status = 200, description = "With its environment", body = Launch)))]
+pub(super) async fn sent_launch(call: Call, Segment(id): Segment<AllocationId>) -> Result<axum::Json<Launch>, Refusal> {
+    Ok(axum::Json(call.agent.sent_launch(&call.caller, &id).await?))
+}
+
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(super) struct Reading {

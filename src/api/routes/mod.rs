@@ -7,6 +7,7 @@ mod links;
 mod metrics;
 mod node;
 mod page;
+mod queue;
 mod usage;
 mod yarn;
 
@@ -36,12 +37,16 @@ pub(super) fn described() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(node::uncordon_gpu))
         .routes(routes!(links::links))
         .routes(routes!(allocations::list_allocations))
-        .routes(routes!(allocations::allocate, allocations::allocation, allocations::release))
+        .routes(routes!(allocations::allocate, allocations::allocation, allocations::change, allocations::release))
         .routes(routes!(allocations::join))
         .routes(routes!(allocations::attach))
         .routes(routes!(allocations::renew))
         .routes(routes!(allocations::verify))
-        .routes(routes!(launch::launch))
+        .routes(routes!(allocations::signal))
+        .routes(routes!(queue::queue))
+        .routes(routes!(queue::list_reservations))
+        .routes(routes!(queue::reserve, queue::reservation, queue::unreserve))
+        .routes(routes!(launch::launch, launch::sent_launch))
         .routes(routes!(launch::logs))
         .routes(routes!(events::events))
         .routes(routes!(usage::usage))

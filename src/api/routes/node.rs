@@ -1,18 +1,17 @@
 //! Health, the node and its GPUs.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
 use serde_json::Value;
 
 use crate::agent::gpu_name;
-use crate::api::extract::{Body, Call, Segment, invalid};
+use crate::api::extract::{Body, Call, Segment, checked_reason};
 use crate::api::{Api, openapi, view};
 use crate::model::{self, Refusal};
 use crate::wire::{Cordon, Gpu, Gpus, Node};
-
-const MAX_REASON_BYTES: usize = 512;
 
 /// Whether the agent is alive
 #[utoipa::path(get, path = "/healthz", tag = "node", responses((status = 200, description = "Alive", body = String)))]
@@ -43,7 +42,7 @@ pub(super) async fn node(call: Call) -> Json<Node> {
 /// Running jobs are left alone. Once the last has ended, the agent lets go of the driver.
 #[utoipa::path(post, path = "/v1/node/cordon", tag = "node", request_body = Option<Cordon>, responses((status = 200, description = "Cordoned", body = Node)))]
 pub(super) async fn cordon_node(call: Call, Body(body): Body<Cordon>) -> Result<Json<Node>, Refusal> {
-    call.agent.cordon_node(&call.caller, Some(checked(body)?)).await?;
+    call.agent.cordon_node(&call.caller, Some(checked(&call, body)?)).await?;
     Ok(node(call).await)
 }
 
@@ -78,7 +77,7 @@ pub(super) async fn cordon_gpu(
     Segment(name): Segment<String>,
     Body(body): Body<Cordon>,
 ) -> Result<Json<Gpu>, Refusal> {
-    let (index, card) = call.agent.cordon(&call.caller, &name, Some(checked(body)?)).await?;
+    let (index, card) = call.agent.cordon(&call.caller, &name, Some(checked(&call, body)?)).await?;
     Ok(Json(view::gpu(&call.agent.snapshot(), index, &card)))
 }
 
@@ -98,9 +97,12 @@ struct GpuName(
     String,
 );
 
-fn checked(body: Cordon) -> Result<model::Cordon, Refusal> {
-    if body.reason.as_ref().is_some_and(|reason| reason.len() > MAX_REASON_BYTES) {
-        return Err(invalid(format!("reason has more than {MAX_REASON_BYTES} bytes")));
-    }
-    Ok(model::Cordon { reason: body.reason })
+fn checked(call: &Call, body: Cordon) -> Result<model::Cordon, Refusal> {
+    let seconds = |seconds: u32| Duration::from_secs(seconds.into());
+    let drain = body.kill_after_seconds.map(|after| model::Drain {
+        at: jiff::Timestamp::now() + seconds(after),
+        grace: seconds(body.grace_seconds.unwrap_or(call.agent.settings.grace_seconds)),
+        by: call.caller.owner.in_words(),
+    });
+    Ok(model::Cordon { reason: checked_reason(body.reason)?, drain })
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::agent::Snapshot;
-use crate::model::{Phase, Record};
+use crate::agent::{Caller, Snapshot};
+use crate::model::{Phase, Record, Role};
 use crate::wire::{self, State};
 
 pub(in crate::api) fn state(record: &Record) -> State {
@@ -17,11 +17,19 @@ pub(in crate::api) fn state(record: &Record) -> State {
 
 /// The records that callers know of and that are not released, in order of arrival.
 pub(in crate::api) fn live(snapshot: &Snapshot) -> impl Iterator<Item = &Record> {
-    snapshot.node.records_in_order_after(0).map(AsRef::as_ref).filter(|record: &&Record| record.is_public())
+    snapshot.node.arrivals(None, false).map(AsRef::as_ref).filter(|record: &&Record| record.is_public())
 }
 
+/// With what only its owner and admins may see.
+pub(in crate::api) fn allocation_for(caller: &Caller, snapshot: &Snapshot, record: &Record) -> wire::Allocation {
+    let command = record.command.clone().filter(|_| caller.role == Role::Admin || caller.owns(record));
+    wire::Allocation { command, ..allocation(snapshot, record) }
+}
+
+/// As anybody may see it.
 pub(crate) fn allocation(snapshot: &Snapshot, record: &Record) -> wire::Allocation {
     let state = state(record);
+    let forecast = (record.phase() == Phase::Queued).then(|| snapshot.forecast());
     let cgroup = record.cgroup().filter(|_| state != State::Queued);
     let gpus = if cgroup.is_some() { record.gpus() } else { &[] };
     let is_granted = |device: &_| gpus.iter().any(|grant| grant.devices.contains(device));
@@ -31,7 +39,15 @@ pub(crate) fn allocation(snapshot: &Snapshot, record: &Record) -> wire::Allocati
         owner: record.owner.as_ref().map(ToString::to_string),
         origin: record.origin,
         request: record.request.clone(),
-        queue_position: (state == State::Queued).then(|| snapshot.node.queue_position(record).unwrap_or(0) + 1),
+        queue_position: (state == State::Queued).then(|| forecast.map_or(1, |it| it.position(&snapshot.node, record))),
+        waiting: match record.phase() {
+            Phase::Preparing => Some(wire::WaitReason::Gpus.because("its turn has come, and its fence is being made")),
+            _ => forecast.map(|forecast| forecast.waiting(&snapshot.node, record)),
+        },
+        estimated_start: forecast.and_then(|forecast| forecast.estimated_start(&record.id)),
+        priority: record.priority,
+        time_limit_seconds: record.time_limit.map(|limit| limit.as_secs()),
+        command: None,
         gpus: gpus
             .iter()
             .map(|grant| wire::GrantedGpu { id: grant.id.clone(), index: grant.index, devices: grant.devices.clone() })
@@ -64,6 +80,7 @@ pub(crate) fn allocation(snapshot: &Snapshot, record: &Record) -> wire::Allocati
         expires_at: record.expiry().map(|(at, _)| at.wall),
         released_at: record.released_at(),
         release_reason: record.release_reason(),
+        release_detail: record.release_detail(),
         exit_code: record.exit_code(),
     }
 }

@@ -85,6 +85,7 @@ pub(in crate::api) fn node(agent: &Agent, snapshot: &Snapshot) -> wire::Node {
             memory_mib: size.memory_mib,
             memory_per_gpu_mib: offered().filter_map(|known| known.gpu.memory_mib).max(),
         },
+        grace_seconds: settings.grace_seconds,
         repairs: snapshot.node.repairs(),
         warnings: snapshot.warnings.clone(),
     }

@@ -12,9 +12,9 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::connect::{Connection, through_restarts, when_ready};
-use super::output;
+use super::{jobs, output};
 use crate::client::{self, Client};
-use crate::wire::{Allocation, AllocationFilter, Gpu, Node};
+use crate::wire::{Allocation, AllocationFilter, Gpu, Node, Queue, Reservation};
 use screen::Screen;
 
 const COLUMNS: usize = 80;
@@ -33,22 +33,25 @@ pub(super) struct Status {
 struct Report {
     node: Node,
     gpus: Vec<Gpu>,
+    /// For the screen, only those that are not queued.
     allocations: Vec<Allocation>,
+    queue: Queue,
+    reservations: Vec<Reservation>,
 }
 
 impl Status {
     pub(super) fn execute(self, connection: &Connection) -> Result<()> {
         let client = connection.client()?;
-        let mut report = when_ready(|| fetch(&client))?;
+        let mut report = when_ready(|| fetch(&client, connection.json))?;
         loop {
             if connection.json { output::json(&report) } else { self.show(&report) }?;
             if !self.watch {
                 return Ok(());
             }
             std::thread::sleep(Duration::from_secs(1));
-            report = fetch(&client).or_else(|error| {
+            report = fetch(&client, connection.json).or_else(|error| {
                 output::note(format_args!("{error}; waiting for it"));
-                through_restarts(|| fetch(&client))
+                through_restarts(|| fetch(&client, connection.json))
             })?;
         }
     }
@@ -68,10 +71,15 @@ impl Status {
     }
 }
 
-fn fetch(client: &Client) -> Result<Report, client::Error> {
+fn fetch(client: &Client, with_queued: bool) -> Result<Report, client::Error> {
     Ok(Report {
         node: client.node()?,
         gpus: client.gpus()?.gpus,
-        allocations: client.allocations(&AllocationFilter::default())?.allocations,
+        allocations: match with_queued {
+            true => client.allocations(&AllocationFilter::default())?.allocations,
+            false => jobs::active(client)?,
+        },
+        queue: client.queue()?,
+        reservations: client.reservations()?.reservations,
     })
 }

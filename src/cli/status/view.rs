@@ -7,14 +7,19 @@ use jiff::Timestamp;
 
 use super::Report;
 use super::screen::{Cell, Screen, plain, styled};
+use crate::cli::jobs::why_it_waits;
 use crate::cli::output::{BAD, GOOD, NOTABLE, span};
-use crate::wire::{Allocation, AllocationId, Gpu, Request, State, WithheldReason, word};
+use crate::cli::{reservations, times};
+use crate::model::words;
+use crate::wire::{
+    Allocation, AllocationId, Gpu, Queue, QueuedOwner, Request, State, WaitReason, WithheldReason, word,
+};
 
 /// A job that loads its data is idle too, so only a longer pause stands out.
 const LONG_IDLE_SECONDS: i64 = 600;
 
 pub(super) fn draw(screen: &mut Screen, report: &Report, now: Timestamp) {
-    let Report { node, gpus, allocations } = report;
+    let Report { node, gpus, allocations, queue, reservations } = report;
     let (version, cordoned) = (word(node.cgroup_version), if node.cordoned { ", cordoned" } else { "" });
     let fences = if node.enforcing { format!("fenced by cgroup {version}") } else { "not fenced (mock mounts)".into() };
     let headline =
@@ -35,21 +40,51 @@ pub(super) fn draw(screen: &mut Screen, report: &Report, now: Timestamp) {
     let header = ["GPU", "STATE", "ALLOCATION", "OWNER", "AGE", "LEFT", "USE", "MEMORY"];
     screen.table(header, rows.chain(without_gpu).collect());
 
-    let mut queue: Vec<(usize, &Allocation)> =
-        allocations.iter().filter_map(|one| Some((one.queue_position?, one))).collect();
-    queue.sort_by_key(|(position, _)| *position);
-    let queue = queue.into_iter().map(|(position, one)| {
+    let row = |(position, one): (usize, &Allocation)| {
         let [id, owner, waited, _] = holder(one, now);
         [plain(format_args!("#{position}")), id, owner, waited, plain(wants(&one.request))]
-    });
-    screen.table(["QUEUE", "ALLOCATION", "OWNER", "WAITED", "WANTS"], queue.collect());
+    };
+    screen.table(["QUEUE", "ALLOCATION", "OWNER", "WAITED", "WANTS"], (1..).zip(&queue.first).map(row).collect());
+    queue_notes(queue).iter().for_each(|note| screen.paragraph(note));
 
+    let reserved = reservations.iter().map(|one| {
+        let (from, until) = (times::describe(one.from, now), times::to_the_second(one.until));
+        let reason = one.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        let (count, whom) = (words::gpus(one.gpu_count), reservations::for_whom(one));
+        plain(format_args!("{count} reserved for {whom} from {from} until {until}{reason}"))
+    });
     let warnings = node.warnings.iter().map(|warning| styled(NOTABLE, format_args!("warning: {}", warning.detail)));
-    let notes: Vec<Cell> = notes(gpus).into_iter().chain(warnings).collect();
+    let notes: Vec<Cell> = notes(gpus).into_iter().chain(reserved).chain(warnings).collect();
     if !notes.is_empty() {
         screen.text.push('\n');
         notes.iter().for_each(|note| screen.paragraph(note));
     }
+}
+
+/// How long the rest of the queue is, and why the first ones wait.
+fn queue_notes(queue: &Queue) -> Vec<Cell> {
+    let mut notes = Vec::new();
+    if queue.waiting > queue.first.len() {
+        let name = |one: &QueuedOwner| one.owner.as_deref().unwrap_or_default().trim_start_matches("user:").to_owned();
+        let owners: Vec<String> =
+            queue.owners.iter().take(5).map(|one| format!("{} of {}", one.waiting, name(one))).collect();
+        let (more, others) =
+            (queue.waiting - queue.first.len(), if queue.owners.len() > 5 { ", and others" } else { "" });
+        notes.push(plain(format_args!(
+            "and {more} more. In all {} wait: {}{others}. See gpufence jobs --all",
+            queue.waiting,
+            owners.join(", ")
+        )));
+    }
+    // That one stands behind another is plain from the table.
+    let is_news = |one: &Allocation| {
+        one.estimated_start.is_some() || one.waiting.as_ref().is_some_and(|why| why.reason != WaitReason::Order)
+    };
+    let mut reasons: Vec<(usize, String)> =
+        (1..).zip(&queue.first).filter(|(_, one)| is_news(one)).map(|(n, one)| (n, why_it_waits(one))).collect();
+    reasons.dedup_by(|later, earlier| later.1 == earlier.1);
+    notes.extend(reasons.iter().take(5).map(|(position, why)| plain(format_args!("#{position} waits: {why}"))));
+    notes
 }
 
 /// One row for each holder: shares of a GPU get one each.
@@ -108,8 +143,7 @@ fn holder(allocation: &Allocation, now: Timestamp) -> [Cell; 4] {
 fn wants(request: &Request) -> String {
     let gpus = match (&request.gpu_ids, request.count()) {
         (Some(names), _) => format!("GPU {}", names.join(",")),
-        (None, 1) => "1 GPU".into(),
-        (None, count) => format!("{count} GPUs"),
+        (None, count) => words::gpus(count),
     };
     let parts = [
         Some(gpus),

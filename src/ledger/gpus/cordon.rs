@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use crate::ledger::{Answer, CordonRequest, Effect, HostEffect, Ledger, Notice, Ticket};
-use crate::model::{GpuId, KnownGpu, Refusal};
+use crate::ledger::{Answer, CordonRequest, Effect, HostEffect, Ledger, NodeState, Notice, Ticket};
+use crate::model::{AllocationId, Cordon, Drain, GpuId, KnownGpu, Refusal, ReleaseReason};
 
 /// An uncordon that waits for its look.
 pub(super) enum Uncordon {
@@ -45,6 +45,27 @@ impl Ledger {
         Ok(())
     }
 
+    /// Ends the jobs that are still on the GPUs of a drain whose time has come.
+    pub(in crate::ledger) fn end_drained_jobs(&mut self) {
+        let mut orders: Vec<(AllocationId, Drain, String)> = Vec::new();
+        for (known, cordon, drain) in self.node.drains().filter(|(_, _, drain)| drain.at <= self.now.wall) {
+            let deadline = self.now.plus(drain.grace).uptime;
+            let holders = self.node.holders(known).filter_map(|(id, _)| self.node.record(id));
+            for record in holders.filter(|record| record.is_fenced() && record.kill_at().is_none_or(|at| at > deadline))
+            {
+                let why = cordon.reason.as_ref().map_or(".".into(), |reason| format!(": {reason}"));
+                orders.push((
+                    record.id.clone(),
+                    drain.clone(),
+                    format!("Ended by {}, who drained its GPU{why}", drain.by),
+                ));
+            }
+        }
+        for (id, drain, detail) in orders {
+            self.begin_release_because(&id, ReleaseReason::Drained, Some(drain.grace), Some(detail));
+        }
+    }
+
     /// That of a GPU also clears its faults, and forgets it if it is missing. That of the node leaves those.
     pub(super) fn uncordon(&mut self, uncordon: &Uncordon) {
         let Uncordon::Gpu(_, before) = uncordon else { return Arc::make_mut(&mut self.node.inventory).cordon = None };
@@ -66,5 +87,18 @@ impl Ledger {
             },
         };
         self.reply(ticket, Ok(answer));
+    }
+}
+
+impl NodeState {
+    /// Each GPU with a cordon, its own or the node's, that is to end its jobs.
+    pub(in crate::ledger) fn drains(&self) -> impl Iterator<Item = (&KnownGpu, &Cordon, &Drain)> {
+        self.inventory.gpus.iter().flat_map(|known| {
+            known
+                .cordon
+                .iter()
+                .chain(&self.inventory.cordon)
+                .filter_map(move |cordon| Some((known, cordon, cordon.drain.as_ref()?)))
+        })
     }
 }

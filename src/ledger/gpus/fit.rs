@@ -1,7 +1,7 @@
 //! Which GPUs suit a request.
 
 use crate::ledger::NodeState;
-use crate::model::{Code, Exclusion, Gpu, KnownGpu, Record, Refusal, Request};
+use crate::model::{Code, Exclusion, Gpu, KnownGpu, Record, Refusal, Request, words};
 
 /// Ever smaller sets of the node's GPUs.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -33,14 +33,22 @@ impl NodeState {
         let unsuited = objections.min_by_key(|(_, known, _)| known.excluded.is_some());
         let unsuited = unsuited.map(|(index, _, objection)| format!("GPU {index} {objection}"));
         let most = self.largest_group(record, Among::Offered);
-        let summary = format!(
-            "the request is for {} GPUs, and the node offers {most} of one vendor that suit it",
-            request.count()
-        );
+        let is_mixed = most < self.candidates(record, Among::Offered).len();
+        let (asked, kind) = (words::gpus(request.count()), if is_mixed { " together" } else { "" });
+        let summary = format!("the request is for {asked}, and the node offers {most} that would do{kind}");
         never(match unsuited {
             Some(example) => format!("{summary}: {example}"),
             None => summary,
         })
+    }
+
+    /// Whether a request can be served from these GPUs.
+    pub(in crate::ledger) fn are_enough(&self, record: &Record, indexes: &[usize]) -> bool {
+        indexes.len() >= record.request.count() && self.largest_of(indexes) >= record.request.count()
+    }
+
+    pub(in crate::ledger) fn by_vendor(&self, indexes: &[usize]) -> Vec<Vec<usize>> {
+        grouped(indexes, |index| self.inventory.gpus[index].gpu.vendor)
     }
 
     pub(in crate::ledger) fn fits(&self, record: &Record, among: Among) -> bool {
@@ -50,12 +58,20 @@ impl NodeState {
     /// Why a request that could fit does not fit now.
     pub(in crate::ledger) fn shortage(&self, record: &Record) -> String {
         let free = self.largest_group(record, Among::Free);
-        let summary = format!("the request is for {} GPUs, and {free} that suit it are free", record.request.count());
+        let count = record.request.count();
+        let summary = format!(
+            "it needs {}, and of those that would do, {free} {} free",
+            words::gpus(count),
+            if free == 1 { "is" } else { "are" }
+        );
         let suitable = self.candidates(record, Among::Offered).into_iter();
         let mut withheld =
             suitable.filter_map(|index| Some((index, self.withheld(&self.inventory.gpus[index]).pop()?)));
         match withheld.next() {
-            Some((index, why)) => format!("{summary}; GPU {index} is {}", format!("{:?}", why.reason).to_lowercase()),
+            Some((index, why)) => {
+                let detail = why.detail.map(|detail| format!(": {detail}")).unwrap_or_default();
+                format!("{summary}; GPU {index} is {}{detail}", format!("{:?}", why.reason).to_lowercase())
+            }
             None => summary,
         }
     }
@@ -69,12 +85,16 @@ impl NodeState {
     }
 
     fn largest_group(&self, record: &Record, among: Among) -> usize {
-        let groups = grouped(&self.candidates(record, among), |index| self.inventory.gpus[index].gpu.vendor);
+        self.largest_of(&self.candidates(record, among))
+    }
+
+    fn largest_of(&self, indexes: &[usize]) -> usize {
+        let groups = self.by_vendor(indexes);
         // Missing GPUs may come back, and then the limit holds for them too.
         groups.iter().map(Vec::len).max().unwrap_or(0).min(self.settings.gpus.limit.unwrap_or(usize::MAX))
     }
 
-    pub(super) fn candidates(&self, record: &Record, among: Among) -> Vec<usize> {
+    pub(in crate::ledger) fn candidates(&self, record: &Record, among: Among) -> Vec<usize> {
         self.named(record)
             .filter(|(_, known)| objection(known, &record.request).is_none())
             .filter(|(_, known)| among < Among::InService || self.withheld(known).is_empty())

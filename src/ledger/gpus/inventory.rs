@@ -64,6 +64,8 @@ impl NodeState {
     }
 
     fn rename_wanted(&mut self, old: &GpuId, new: &GpuId) {
+        let reserved = Arc::make_mut(&mut self.inventory).reservations.values_mut().flat_map(|it| &mut it.gpus);
+        reserved.filter(|id| *id == old).for_each(|id| *id = new.clone());
         let wanting = self.records().filter(|record| !record.is_fenced() && record.released_at().is_none());
         let wanting = wanting.filter(|record| record.wanted.iter().flatten().any(|id| id == old));
         for id in wanting.map(|record| record.id.clone()).collect::<Vec<_>>() {

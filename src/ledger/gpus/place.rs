@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::fit::{Among, grouped};
+use super::fit::grouped;
 use super::health::Drawback;
 use crate::ledger::NodeState;
 use crate::model::{Grant, Record, Request};
@@ -19,18 +19,17 @@ struct Rank {
 }
 
 impl NodeState {
-    /// The GPUs that a request would get now: always of one vendor, and of one model if that takes no
+    /// Those that a request gets of `free`, which are enough: always of one vendor, and of one model if that takes no
     /// GPU with a drawback.
-    pub(in crate::ledger) fn place(&self, record: &Record) -> Option<Vec<Grant>> {
+    pub(in crate::ledger) fn place(&self, record: &Record, free: &[usize]) -> Vec<Grant> {
         let (gpus, request) = (&self.inventory.gpus, &record.request);
-        let free = self.candidates(record, Among::Free);
-        let of_one_model = grouped(&free, |index| (gpus[index].gpu.vendor, &gpus[index].gpu.model));
-        let mut mixed = grouped(&free, |index| gpus[index].gpu.vendor);
+        let of_one_model = grouped(free, |index| (gpus[index].gpu.vendor, &gpus[index].gpu.model));
+        let mut mixed = grouped(free, |index| gpus[index].gpu.vendor);
         mixed.retain(|group| !of_one_model.contains(group));
         let groups = of_one_model.iter().map(|group| (group, false)).chain(mixed.iter().map(|group| (group, true)));
         let groups = groups.filter(|(group, _)| group.len() >= request.count());
         let sets = groups.map(|(group, is_mixed)| (self.choose(group, request), is_mixed));
-        let (set, _) = sets.min_by_key(|(set, is_mixed)| {
+        let best = sets.min_by_key(|(set, is_mixed)| {
             let ranks = || set.iter().map(|index| self.rank(*index, request));
             let mut drawbacks: Vec<Drawback> = ranks().filter_map(|rank| rank.drawback).collect();
             drawbacks.sort_unstable_by_key(|drawback| Reverse(*drawback));
@@ -38,8 +37,8 @@ impl NodeState {
             let size_mib: u64 = ranks().map(|rank| rank.size_mib).sum();
             let links: u64 = self.scores(set).iter().flatten().map(|score| u64::from(*score)).sum();
             (drawbacks, *is_mixed, unshared, size_mib, Reverse(links))
-        })?;
-        Some(set.into_iter().map(|index| self.grant(index, request.share_mib)).collect())
+        });
+        best.into_iter().flat_map(|(set, _)| set).map(|index| self.grant(index, request.share_mib)).collect()
     }
 
     pub(in crate::ledger) fn grant(&self, index: usize, share_mib: Option<u64>) -> Grant {

@@ -46,7 +46,12 @@ impl World {
                 self.store.launches.entry(folder.clone()).or_default();
                 Outcome::LaunchFolderMade(Ok(folder))
             }
-            Task::Launch { may_start, .. } => Outcome::Launched(self.launch(record, cgroup, may_start)),
+            Task::Launch { launch, may_start } => Outcome::Launched(self.launch(record, cgroup, launch, may_start)),
+            Task::Signal(_) => Outcome::SignalSent(self.fails("signal")),
+            Task::Tell(text) => {
+                self.told.push(text);
+                Outcome::Told
+            }
             Task::ListUids => Outcome::UidsListed(Ok(self
                 .kernel
                 .occupants(cgroup)
@@ -64,7 +69,10 @@ impl World {
             Task::Kill => Outcome::Signalled(self.signal(record, cgroup, true)),
             Task::Remove => Outcome::Removed(self.fails("remove").map(|()| self.remove(cgroup))),
             Task::AskDriver(gpus) => {
-                let exit_code = record.launch().and_then(|launch| *self.store.launches.get(&launch.folder)?).map(|_| 0);
+                let exit_code = record
+                    .launch()
+                    .and_then(|launch| *self.store.launches.get(&launch.folder)?)
+                    .map(|_| i32::from(record.launch().is_some_and(|launch| launch.digest == "false")));
                 Outcome::DriverAsked { exit_code, report: self.kernel.report(&gpus) }
             }
         }
@@ -139,11 +147,20 @@ impl World {
         self.kernel.is_same(attached) && self.set_fence(&attached.path, Some(record.devices().collect()))
     }
 
-    fn launch(&mut self, record: &Record, cgroup: &Cgroup, may_start: bool) -> LaunchOutcome {
+    fn launch(
+        &mut self,
+        record: &Record,
+        cgroup: &Cgroup,
+        launch: Option<Arc<Launch>>,
+        may_start: bool,
+    ) -> LaunchOutcome {
         if self.store.has_started(record) {
             return LaunchOutcome::StartedBefore;
         }
-        let can_start = may_start && self.kernel.folders.contains_key(&cgroup.path);
+        let launch = launch.or_else(|| self.store.sent_launches.get(&record.id).cloned());
+        let can_start = may_start
+            && launch.is_some_and(|launch| launch.command != ["missing"])
+            && self.kernel.folders.contains_key(&cgroup.path);
         if let Err(refusal) = if can_start { self.refuses("launch") } else { Err(wrong_state(record, "launched in")) } {
             return LaunchOutcome::Failed { refusal, has_started: false };
         }
@@ -211,6 +228,7 @@ impl World {
                 self.watched.remove(&id);
                 self.watched.extend(pid.map(|pid| (id, pid)));
             }
+            HostEffect::Tell(_, text) => self.told.push(text),
             HostEffect::PollGpus { uncordon, .. } => return Some(Event::GpusPolled(self.round(Some(uncordon)))),
             HostEffect::LookUpUsers(names) => {
                 let known = names.into_iter().filter_map(|name| Some((name.clone(), *self.uids.get(&*name)?)));
@@ -277,6 +295,15 @@ impl World {
                 let found = self.store.records.get(&id).filter(|record| record.phase() == Phase::Released).cloned();
                 Event::LookedUp(id, Ok(found))
             }
+            StoreEffect::LookUpDependencies(id, others) => {
+                let released = |other: &AllocationId| {
+                    self.store.records.get(other).filter(|it| it.phase() == Phase::Released).cloned()
+                };
+                Event::DependenciesLookedUp(
+                    id,
+                    Ok(others.iter().map(|other| (other.clone(), released(other))).collect()),
+                )
+            }
             StoreEffect::Label(record) => {
                 Event::Labelled(record.id.clone(), self.fails("label").map(|()| self.label(&record)))
             }
@@ -284,6 +311,8 @@ impl World {
                 let saved = if self.store.is_full { Err("the disk is full".into()) } else { self.fails("save") };
                 if saved.is_ok() {
                     batch.records.iter().for_each(|(id, record)| self.save(id, record.clone()));
+                    self.store.sent_launches.extend(batch.launches.clone());
+                    self.store.past_use.extend(batch.past_use.clone());
                     self.store.inventory = batch.inventory.clone().or(self.store.inventory.take());
                 }
                 Event::Saved(batch, saved)
@@ -303,9 +332,15 @@ impl World {
     fn contents(&self) -> StoreContents {
         let label = |record: &Record| self.kernel.folders.get(&record.cgroup()?.path)?.label.clone();
         let live = self.store.records.values().filter(|record| record.phase() != Phase::Released);
+        let awaited = live.clone().flat_map(|record| &record.waits_for).filter_map(|id| self.store.records.get(id));
         StoreContents {
             records: live.map(|record| (Record::clone(record), label(record))).collect(),
             inventory: self.store.inventory.as_deref().cloned(),
+            dependencies: awaited
+                .filter(|record| record.phase() == Phase::Released)
+                .map(|it| Record::clone(it))
+                .collect(),
+            past_use: self.store.past_use.clone().into_iter().collect(),
             ..StoreContents::default()
         }
     }

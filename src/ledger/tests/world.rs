@@ -33,7 +33,7 @@ pub(super) struct World {
     pub store: Store,
     pub now: Now,
     pub settings: Settings,
-    pub limits: UserLimits,
+    pub limits: Policy,
     /// What the name service knows.
     pub uids: BTreeMap<&'static str, u32>,
     /// Slow effects that are still to be done.
@@ -46,6 +46,8 @@ pub(super) struct World {
     pub launched: Vec<(AllocationId, Timestamp)>,
     /// Each allocation whose processes were signalled, as it was then, and whether with SIGKILL.
     pub signalled: Vec<(Record, bool)>,
+    /// What has been written to the jobs' terminals and logs.
+    pub told: Vec<String>,
     /// The next effect of this name fails. An empty name is that of any.
     pub failing: Option<&'static str>,
     /// The agent dies after so many more effects.
@@ -80,9 +82,9 @@ impl World {
             gpus,
             cgroups,
         };
-        let limits = UserLimits { min_uid: 1000, ..UserLimits::default() };
+        let limits = Policy { min_uid: 1000, half_life: Duration::from_secs(3600), ..Policy::default() };
         let mut world = Self {
-            ledger: Ledger::new(settings.clone(), limits, Now::default()),
+            ledger: Ledger::new(settings.clone(), limits.clone(), Now::default()),
             kernel: Kernel::default(),
             store: Store::default(),
             now: Now::default(),
@@ -95,6 +97,7 @@ impl World {
             replies: BTreeMap::new(),
             launched: Vec::new(),
             signalled: Vec::new(),
+            told: Vec::new(),
             failing: None,
             crash_after: None,
             is_down: true,
@@ -118,7 +121,7 @@ impl World {
 
     pub(super) fn start(&mut self) {
         assert!(self.is_down);
-        (self.ledger, self.is_down) = (Ledger::new(self.settings.clone(), self.limits, self.now), false);
+        (self.ledger, self.is_down) = (Ledger::new(self.settings.clone(), self.limits.clone(), self.now), false);
         let round = self.round(None);
         self.handle(Event::Started(round));
     }
@@ -242,13 +245,35 @@ impl World {
         Ticket(self.last_ticket)
     }
 
-    pub(super) fn application(&self, request: Request) -> Command {
+    /// Makes a reservation, maybe for one user, or with `None` removes it.
+    pub(super) fn reserve(&mut self, name: &str, request: Option<ReservationRequest>, uid: Option<u32>) -> Ticket {
+        let (ticket, uids) = (self.ticket(), Vec::from_iter(uid));
+        let wanted = request.map(|request| {
+            (Reservation { request, gpus: Vec::new(), from: self.now.wall, uids, gids: Vec::new() }, None)
+        });
+        self.handle(Event::Reservation(Box::new(ReservationCall {
+            ticket,
+            caller: root(),
+            id: name.parse().unwrap(),
+            wanted,
+        })));
+        ticket
+    }
+
+    pub(super) fn application(&self, mut request: Request) -> Command {
+        let launch = request.launch.take().map(|launch| order(&launch.command[0]));
         let find = || {
             let members = request.pids.iter().map(|pid| self.kernel.candidate(*pid)).collect::<Result<_, _>>()?;
             let tie = request.tied_to_pid.map(|pid| self.kernel.candidate(pid)).transpose()?;
             Ok(NamedProcesses { caller_cgroups: Vec::new(), members, tie })
         };
-        Command::Allocate(Arc::new(Application { gpu_names: request.gpu_ids.clone(), processes: find(), request }))
+        Command::Allocate(Arc::new(Application {
+            gpu_names: request.gpu_ids.clone(),
+            processes: find(),
+            command: None,
+            launch,
+            request,
+        }))
     }
 }
 
@@ -270,8 +295,11 @@ fn is_slow(effect: &Effect) -> bool {
     match effect {
         Effect::Task(record, Task::JoinMembers) => !record.members.is_empty(),
         Effect::Task(_, task) => {
-            use Task::{AskDriver, FindEscaped, Join, Kill, Launch, Terminate};
-            matches!(task, Join(_) | Launch { .. } | FindEscaped | Terminate | Kill | AskDriver(_))
+            use Task::{AskDriver, FindEscaped, Join, Kill, Launch, Signal, Tell, Terminate};
+            matches!(
+                task,
+                Join(_) | Launch { .. } | FindEscaped | Signal(_) | Tell(_) | Terminate | Kill | AskDriver(_)
+            )
         }
         Effect::Host(effect) => matches!(effect, HostEffect::PollGpus { .. } | HostEffect::LookUpUsers(_)),
         Effect::Store(_) | Effect::Publish(_) => false,
@@ -290,12 +318,17 @@ pub(super) fn scheduler() -> Caller {
     Caller { owner: Owner::Client("scheduler".into()), role: Role::Schedule, pid: None }
 }
 
-pub(super) fn launch(digest: &str) -> Command {
-    Command::Launch {
-        launch: Arc::new(Launch::new(vec!["train".into()], "user1000")),
-        digest: digest.into(),
-        uid: 1000,
-    }
+fn order(program: &str) -> LaunchOrder {
+    LaunchOrder { launch: Arc::new(Launch::new(vec![program.into()], "user1000")), digest: program.into(), uid: 1000 }
+}
+
+pub(super) fn launch(program: &str) -> Command {
+    Command::Launch(order(program))
+}
+
+/// With a launch, whose command exits with 1 if it is `false`, and cannot be started if it is `missing`.
+pub(super) fn submission(program: &str, request: Request) -> Request {
+    Request { queue: true, launch: Some(Launch::new(vec![program.into()], "")), ..request }
 }
 
 pub(super) fn attach(path: &str) -> Command {

@@ -10,10 +10,11 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::{User, geteuid, initgroups, setgid, setsid, setuid};
+use nix::unistd::{User, dup2_stderr, dup2_stdout, geteuid, initgroups, setgid, setsid, setuid};
 
 use super::{OPEN_FILES, Order};
 use crate::model::StagedFile;
@@ -39,6 +40,14 @@ pub(super) fn exec(order: &Order, user: &User, default_workdir: &Path) -> Result
     std::env::set_current_dir(workdir).with_context(|| format!("{} cannot enter {}", user.name, workdir.display()))?;
     for (name, source) in &launch.files {
         stage(Path::new(name), source).with_context(|| format!("{} cannot stage {name:?}", user.name))?;
+    }
+    if let Some(path) = &launch.output {
+        // Opening a FIFO would otherwise wait for a reader.
+        let opened =
+            OpenOptions::new().append(true).create(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
+        let file = opened.with_context(|| format!("{} cannot write to {path:?}", user.name))?;
+        fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
+        dup2_stdout(&file).and(dup2_stderr(&file))?;
     }
     let error = Command::new(&launch.command[0])
         .args(&launch.command[1..])

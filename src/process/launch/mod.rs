@@ -19,7 +19,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -132,6 +132,16 @@ pub(crate) fn has_started(folder: &Path) -> bool {
 /// Once the cgroup is empty. A blank file means that SIGKILL took the supervisor with the command.
 pub(crate) fn exit_code(folder: &Path) -> Option<i32> {
     fs::read_to_string(folder.join(EXIT)).ok().map(|text| text.trim().parse().unwrap_or(128 + libc::SIGKILL))
+}
+
+/// The same while other processes may remain: `None` until the command itself has ended.
+pub(crate) fn exit_code_so_far(folder: &Path) -> Option<i32> {
+    fs::read_to_string(folder.join(EXIT)).ok()?.trim().parse().ok()
+}
+
+/// The supervisor and the agent both append to it.
+pub(crate) fn open_log(folder: &Path, stream: Stream) -> io::Result<fs::File> {
+    fs::OpenOptions::new().append(true).create(true).mode(0o600).open(log(folder, stream))
 }
 
 pub(crate) fn log(folder: &Path, stream: Stream) -> PathBuf {

@@ -7,7 +7,6 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, chown};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result};
@@ -15,7 +14,7 @@ use nix::sys::signal::SigSet;
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid};
 
-use super::{EXIT, Order, Outcome, command, inherited, log};
+use super::{EXIT, Order, Outcome, command, inherited, open_log};
 use crate::model::Stream;
 use crate::process::users;
 
@@ -54,7 +53,7 @@ pub(crate) fn supervise() -> Result<()> {
             }
             // Nobody is listening, so the failure becomes the command's own.
             note_exit(NOT_STARTED)?;
-            return Ok(writeln!(private().open(log(&order.folder, Stream::Stderr))?, "gpufence: {error:#}")?);
+            return Ok(writeln!(open_log(&order.folder, Stream::Stderr)?, "gpufence: {error:#}")?);
         }
     };
     let _ = tell(Outcome::Running(Some(command.as_raw() as u32)));
@@ -62,7 +61,7 @@ pub(crate) fn supervise() -> Result<()> {
     std::thread::scope(|scope| {
         for (stream, output) in [Stream::Stdout, Stream::Stderr].into_iter().zip(outputs) {
             let order = &order;
-            scope.spawn(move || keep_log(output, &log(&order.folder, stream), order.max_log_bytes));
+            scope.spawn(move || keep_log(output, open_log(&order.folder, stream), order.max_log_bytes));
         }
         // Orphans come to this process, so the last wait ends when the last descendant has.
         while let Some((pid, status)) = wait_for_any() {
@@ -115,8 +114,7 @@ fn start(order: &Order) -> Result<(Pid, [PipeReader; 2])> {
 }
 
 /// Past the cap, or on a full disk, output is dropped: the command is never held up or killed.
-fn keep_log(mut output: PipeReader, path: &Path, mut room: u64) {
-    let mut file = private().open(path);
+fn keep_log(mut output: PipeReader, mut file: io::Result<File>, mut room: u64) {
     let mut buffer = vec![0; 1 << 16];
     while let Ok(count @ 1..) = output.read(&mut buffer) {
         let kept = room.min(count as u64);

@@ -96,7 +96,7 @@ gpus.shared_devices = ["{SIMULATED_MAJOR}:{SHARED_MINOR}"]
     assert set(pods_hold) == {0, 2, 3}
     output("gpufence", "uncordon", "1")
     until_offered(4)
-    assert "0 that suit it are free" in refusal("run", "--no-wait", "--gpu=2", "--", "true")
+    assert "of those that would do, 0 are free" in refusal("run", "--no-wait", "--gpu=2", "--", "true")
     yield "the pods' GPUs are in the ledger, and `run` cannot have them"
 
     job = Run("last")

@@ -37,19 +37,19 @@ fn nothing_overtakes_the_head_of_the_queue() {
 #[test]
 fn an_entry_that_only_its_own_quota_blocks_holds_nobody_up() {
     let mut world = World::new();
-    world.limit(UserLimits { max_gpus: Some(2), ..world.limits });
+    world.limit(Policy { max_gpus: Some(2), ..world.limits.clone() });
     world.ask(user(1000), "held", Request::gpus(2)).unwrap();
     assert_eq!(world.ask(user(1000), "more", Request::gpus(1)), Err(Code::LimitReached));
     assert_eq!(world.ask(user(1000), "waits", queued(1)), Ok(Phase::Queued));
     assert_eq!(world.ask(user(1001), "other", queued(1)), Ok(Phase::Active));
-    world.limit(UserLimits { max_gpus: None, ..world.limits });
+    world.limit(Policy { max_gpus: None, ..world.limits.clone() });
     assert_eq!(world.phase("waits"), Phase::Active);
 }
 
 #[test]
 fn a_user_is_a_uid_whatever_its_name() {
     let mut world = World::new();
-    world.limit(UserLimits { max_gpus: Some(1), ..world.limits });
+    world.limit(Policy { max_gpus: Some(1), ..world.limits.clone() });
     let called = |uid, name| Caller { owner: Owner::user(uid, name, Vec::new()), ..user(uid) };
     world.ask(called(1000, "ada"), "job", Request::gpus(1)).unwrap();
     assert_eq!(world.ask(called(1000, "1000"), "more", Request::gpus(1)), Err(Code::LimitReached));
@@ -58,14 +58,15 @@ fn a_user_is_a_uid_whatever_its_name() {
 }
 
 #[test]
-fn the_limits_on_live_allocations_hold() {
+fn the_limits_on_live_and_on_waiting_allocations_are_apart() {
     let mut world = World::new();
     world.cordon(None, true);
-    let mut fill = |caller: Caller, prefix: &str| {
-        (0..).take_while(|n| world.ask(caller.clone(), &format!("{prefix}{n}"), queued(1)).is_ok()).count()
+    let mut fill = |prefix: &str, request: Request| {
+        (0..).take_while(|n| world.ask(user(1000), &format!("{prefix}{n}"), request.clone()).is_ok()).count()
     };
-    assert_eq!(fill(user(1000), "user"), 256);
-    assert_eq!(fill(root(), "root"), 4096 - 256);
+    assert_eq!(fill("live", Request::gpus(0)), 256);
+    assert_eq!(fill("waiting", queued(1)), 10_000);
+    assert_eq!(world.ask(user(1001), "another", queued(1)), Ok(Phase::Queued));
 }
 
 #[test]

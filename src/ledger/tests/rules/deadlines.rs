@@ -48,7 +48,7 @@ fn a_time_limit_counts_from_the_grant_ignores_the_wall_clock_and_outlasts_a_rele
 #[test]
 fn the_most_time_for_users_is_also_their_default() {
     let mut world = World::new();
-    world.limit(UserLimits { max_time: Some(seconds(10)), ..world.limits });
+    world.limit(Policy { max_time: Some(seconds(10)), ..world.limits.clone() });
     let longer = Request { time_limit_seconds: Some(11), ..Request::gpus(1) };
     assert_eq!(world.ask(user(1000), "long", longer), Err(Code::LimitReached));
     world.run("users", Request::gpus(1));

@@ -4,6 +4,8 @@ mod admit;
 mod deadlines;
 mod gpus;
 mod grant;
+mod jobs;
+mod queue;
 mod recovery;
 mod release;
 
@@ -54,7 +56,7 @@ impl World {
     }
 
     fn release(&mut self, name: &str, grace: Option<Duration>) -> Phase {
-        self.call(root(), name, Command::Release { grace }).unwrap();
+        self.call(root(), name, Command::Release { grace, reason: None }).unwrap();
         self.phase(name)
     }
 
@@ -97,14 +99,14 @@ impl World {
     }
 
     fn cordon(&mut self, gpu: Option<&str>, on: bool) {
-        let (ticket, cordon) = (self.ticket(), on.then_some(Cordon { reason: None }));
+        let (ticket, cordon) = (self.ticket(), on.then_some(Cordon::default()));
         self.handle(Event::Cordon(CordonRequest { ticket, caller: root(), gpu: gpu.map(String::from), cordon }));
         self.settle();
         assert!(self.replies[&ticket].is_ok());
     }
 
-    fn limit(&mut self, limits: UserLimits) {
-        self.limits = limits;
-        self.handle(Event::LimitsChanged(limits));
+    fn limit(&mut self, limits: Policy) {
+        self.limits = limits.clone();
+        self.handle(Event::PolicyChanged(limits));
     }
 }

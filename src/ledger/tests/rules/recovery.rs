@@ -36,7 +36,10 @@ fn a_cgroup_without_a_label_is_adopted_if_it_has_a_process_and_removed_if_not() 
     world.restart();
     assert_eq!((world.record("busy").origin, world.kernel.folders.len()), (Origin::Adopted, 2));
     assert_eq!(world.ask(root(), "new", named("1")), Err(Code::InsufficientGpus));
-    assert_eq!(world.call(scheduler(), "busy", Command::Release { grace: Some(GRACE) }), Err(Code::Forbidden));
+    assert_eq!(
+        world.call(scheduler(), "busy", Command::Release { grace: Some(GRACE), reason: None }),
+        Err(Code::Forbidden)
+    );
 }
 
 #[test]

@@ -68,7 +68,7 @@ fn a_crash_at_any_step_of_a_release_keeps_its_reason() {
         let mut world = World::new();
         world.ask(root(), "job", Request::gpus(1)).unwrap();
         world.crash_after = Some(effects);
-        let _ = world.call(root(), "job", Command::Release { grace: None });
+        let _ = world.call(root(), "job", Command::Release { grace: None, reason: None });
         world.restart();
         let ends = [(Phase::Active, None), (Phase::Released, Some(ReleaseReason::Requested))];
         assert_eq!(world.end_of("job"), ends[usize::from(effects > 0)], "{effects}");

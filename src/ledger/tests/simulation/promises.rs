@@ -34,14 +34,19 @@ pub(super) struct Promises {
     has_failed: bool,
     has_lost_store: bool,
     has_rebooted: bool,
+    pub has_drained: bool,
     checked_signals: usize,
 }
 
 impl Promises {
     pub(super) fn note_call(&mut self, call: &Call) {
         match &call.command {
-            Command::Allocate(it) => self.requests.push((call.caller.clone(), call.id.clone(), it.request.clone())),
-            Command::Release { grace } => *self.released.entry(call.id.clone()).or_default() |= grace.is_some(),
+            Command::Allocate(it) => self.requests.push((
+                call.caller.clone(),
+                call.id.clone(),
+                Request { launch: it.launch.as_ref().map(|order| Launch::clone(&order.launch)), ..it.request.clone() },
+            )),
+            Command::Release { grace, .. } => *self.released.entry(call.id.clone()).or_default() |= grace.is_some(),
             _ => {}
         }
         self.unanswered.insert(call.ticket, call.clone());
@@ -209,9 +214,25 @@ impl Simulation {
                 Some(ReleaseReason::EnforcementFailed) => {
                     !told.is_fenced() || told.release_reason() == now.release_reason()
                 }
+                Some(ReleaseReason::DependencyFailed) => {
+                    now.request.after.iter().any(|other| self.record(other).is_none_or(|it| it.exit_code() != Some(0)))
+                }
+                Some(ReleaseReason::LaunchFailed) => now.submitted.is_some(),
+                Some(ReleaseReason::Drained) => promises.has_drained,
                 Some(ReleaseReason::Other) => false,
             };
             promise!(is_true, "7: {id} is said to have ended as {:?}", now.release_reason());
+            let is_explained = now.release_reason().is_none_or(|reason| reason == ReleaseReason::Exited)
+                || now.release_detail().is_some();
+            promise!(is_explained, "7: nothing says why {id} has ended");
+            let has_succeeded = |other: &AllocationId| {
+                self.record(other).map_or(promises.has_lost_store, |it| it.exit_code() == Some(0))
+            };
+            let is_early = now.is_fenced()
+                && !promises.has_failed
+                && !promises.has_lost_store
+                && !now.request.after.iter().all(has_succeeded);
+            promise!(!is_early, "2: {id} runs before those in its after have succeeded");
         }
         let stored = self.world.store.records.values().filter(|record| record.phase() == Phase::Released);
         let public = stored.chain(self.world.ledger.node().records().filter(|record| record.is_public()));
@@ -225,7 +246,12 @@ impl Simulation {
             let (id, reason) = (&record.id, record.release_reason());
             let has_run_out = matches!(
                 reason,
-                Some(ReleaseReason::LeaseExpired | ReleaseReason::TimeLimit | ReleaseReason::OverShare)
+                Some(
+                    ReleaseReason::LeaseExpired
+                        | ReleaseReason::TimeLimit
+                        | ReleaseReason::OverShare
+                        | ReleaseReason::Drained
+                )
             );
             promise!(
                 has_run_out || self.promises.released.get(id) == Some(&true),
@@ -245,6 +271,9 @@ impl Simulation {
         let world = &mut self.world;
         (world.failing, world.crash_after, world.store.is_full) = (None, None, false);
         world.kernel.conditions.clear();
+        world.limits.max_gpus = None;
+        world.handle(Event::PolicyChanged(world.limits.clone()));
+        world.reserve("kept", None, None);
         world.kernel.gpus = (0..GPUS).map(gpu).collect();
         world.settle();
         for gpu in [None].into_iter().chain((0..GPUS).map(|gpu| Some(gpu.to_string()))) {
@@ -265,8 +294,12 @@ impl Simulation {
                 break;
             }
             for id in held {
-                let call =
-                    Call { ticket: self.world.ticket(), caller: root(), id, command: Command::Release { grace: None } };
+                let call = Call {
+                    ticket: self.world.ticket(),
+                    caller: root(),
+                    id,
+                    command: Command::Release { grace: None, reason: None },
+                };
                 self.promises.note_call(&call);
                 self.world.handle(Event::Call(call));
             }

@@ -7,7 +7,7 @@ use fastrand::Rng;
 
 use super::Simulation;
 use crate::ledger::tests::kernel::{HIERARCHY, LOGINS, gpu, node};
-use crate::ledger::tests::world::{GPUS, attach, launch, root, scheduler, user};
+use crate::ledger::tests::world::{GPUS, attach, launch, root, scheduler, submission, user};
 use crate::ledger::*;
 use crate::model::*;
 
@@ -27,6 +27,30 @@ pub(super) enum Step {
         allocation: usize,
         grace_seconds: Option<u64>,
     },
+    /// With a launch, and maybe after another allocation.
+    Submit {
+        name: u16,
+        program: &'static str,
+        request: Box<Request>,
+        after: Option<usize>,
+    },
+    Change {
+        allocation: usize,
+        seconds: Option<u64>,
+        priority: Option<i32>,
+    },
+    Signal(usize),
+    /// For a second or two, from soon. With no GPUs, it removes the reservation.
+    Reserve {
+        gpus: u32,
+        for_user: bool,
+    },
+    Reload {
+        is_fair: bool,
+        backfill: bool,
+        max_gpus: Option<usize>,
+    },
+    Drain(u32),
     Renew(usize),
     Join(usize),
     Attach {
@@ -92,7 +116,29 @@ pub(super) enum Step {
 impl Step {
     pub(super) fn random(random: &mut Rng) -> Self {
         let (any, gpu, coin) = (random.usize(..1000), random.u32(..GPUS), random.bool());
-        match random.u32(..130) {
+        match random.u32(..146) {
+            130..138 => {
+                let program = ["true", "true", "false", "missing"][random.usize(..4)];
+                Self::Submit {
+                    name: random.u16(..),
+                    program,
+                    request: Box::new(request(random)),
+                    after: coin.then_some(any),
+                }
+            }
+            138..140 => Self::Change {
+                allocation: any,
+                seconds: coin.then(|| random.u64(1..9)),
+                priority: (!coin).then(|| random.i32(-2..3)),
+            },
+            140 => Self::Signal(any),
+            141..143 => Self::Reserve { gpus: gpu, for_user: coin },
+            143..145 => Self::Reload {
+                is_fair: coin,
+                backfill: random.bool(),
+                max_gpus: random.bool().then(|| random.usize(1..4)),
+            },
+            145 => Self::Drain(gpu),
             0..16 => {
                 let (name, caller, request) = (random.u16(..), random.usize(..4), Box::new(request(random)));
                 Self::Allocate { name, caller, request, with_process: coin, tied: random.u8(..6) == 0 }
@@ -204,13 +250,51 @@ impl Simulation {
                 request.tied_to_pid = tied.then(spawn);
                 self.call(caller, format!("job{name}").parse().unwrap(), self.world.application(*request));
             }
+            Step::Submit { name, program, mut request, after } => {
+                request.after.extend(
+                    after.and_then(|number| pick(&self.promises.requests, number)).map(|(_, id, _)| id.clone()),
+                );
+                self.call(
+                    user(1000),
+                    format!("batch{name}").parse().unwrap(),
+                    self.world.application(submission(program, *request)),
+                );
+            }
+            Step::Change { allocation, seconds, priority } => {
+                self.call_about(allocation, Command::Change { time_limit: seconds.map(Duration::from_secs), priority });
+            }
+            Step::Signal(number) => self.call_about(number, Command::Signal(10)),
+            Step::Reserve { gpus, for_user } => {
+                let [from, until] = [1, 3].map(|seconds| self.world.now.plus(Duration::from_secs(seconds)).wall);
+                let request =
+                    ReservationRequest { gpu_count: Some(gpus), from: Some(from), until, ..Default::default() };
+                self.world.reserve("kept", (gpus > 0).then_some(request), for_user.then_some(1000));
+            }
+            Step::Reload { is_fair, backfill, max_gpus } => {
+                self.world.limits = Policy { is_fair, backfill, max_gpus, ..self.world.limits.clone() };
+                self.world.handle(Event::PolicyChanged(self.world.limits.clone()));
+            }
+            Step::Drain(gpu) => {
+                let drain = Some(Drain { at: self.world.now.wall, grace: Duration::from_secs(1), by: "root".into() });
+                let (ticket, cordon) = (self.world.ticket(), Some(Cordon { reason: None, drain }));
+                self.promises.has_drained = true;
+                self.world.handle(Event::Cordon(CordonRequest {
+                    ticket,
+                    caller: root(),
+                    gpu: Some(gpu.to_string()),
+                    cordon,
+                }));
+            }
             Step::Repeat(number) => {
                 if let Some((caller, id, request)) = pick(&self.promises.requests, number).cloned() {
                     self.call(caller, id, self.world.application(request));
                 }
             }
             Step::Release { allocation, grace_seconds } => {
-                self.call_about(allocation, Command::Release { grace: grace_seconds.map(Duration::from_secs) });
+                self.call_about(
+                    allocation,
+                    Command::Release { grace: grace_seconds.map(Duration::from_secs), reason: None },
+                );
             }
             Step::Renew(number) => self.call_about(number, Command::Renew),
             Step::Join(number) => {
@@ -225,7 +309,7 @@ impl Simulation {
             Step::Launch(number) => self.call_about(number, launch("same")),
             Step::Cordon { gpu, on } => {
                 let (ticket, gpu) = (self.world.ticket(), gpu.map(|gpu| gpu.to_string()));
-                let cordon = on.then_some(Cordon { reason: None });
+                let cordon = on.then_some(Cordon::default());
                 self.world.handle(Event::Cordon(CordonRequest { ticket, caller: root(), gpu, cordon }));
             }
             step => self.happen(step),

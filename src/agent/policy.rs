@@ -1,0 +1,47 @@
+//! The settings of the queue and the limits, with their users and groups looked up.
+
+use std::time::Duration;
+
+use super::{Agent, cause};
+use crate::config::{Config, Limit, QueueOrder};
+use crate::ledger::{Event, Subject};
+use crate::model::{Override, Policy};
+use crate::process::users;
+
+/// It waits for the name service, with a deadline.
+pub(crate) fn policy(settings: &Config) -> Policy {
+    let (queue, limits) = (&settings.queue, &settings.users);
+    let entry = |limit: &Limit| Override {
+        name: limit.user.clone().or(limit.group.clone()).unwrap_or_default(),
+        is_group: limit.group.is_some(),
+        number: match (&limit.user, &limit.group) {
+            (Some(user), _) => user.parse().ok().or_else(|| users::uid_of(user)),
+            (_, group) => group.as_deref().and_then(users::gid_of),
+        },
+        max_gpus: limit.max_gpus,
+        max_time: limit.max_seconds.map(|seconds| Duration::from_secs(seconds.get())),
+        weight: limit.weight,
+        total_gpus: limit.total_gpus,
+    };
+    Policy {
+        is_fair: queue.order == QueueOrder::Fair,
+        backfill: queue.backfill,
+        half_life: Duration::from_secs(queue.half_life_seconds.get()),
+        max_gpus: limits.max_gpus,
+        max_time: limits.max_seconds.map(|seconds| Duration::from_secs(seconds.get())),
+        min_uid: limits.min_uid,
+        overrides: limits.limits.iter().map(entry).collect(),
+    }
+}
+
+impl Agent {
+    pub(crate) fn set_policy(&self, settings: &Config) {
+        self.send(Event::PolicyChanged(policy(settings)));
+    }
+
+    /// A reload that has been rejected stays a warning until one succeeds.
+    pub(crate) fn report_reload(&self, outcome: anyhow::Result<()>) {
+        let outcome = outcome.map_err(|error| format!("cannot reload, and keeps the old settings: {}", cause(error)));
+        self.send(Event::Reported { subject: Subject::Node("settings"), code: "reload_failed", outcome });
+    }
+}

@@ -1,0 +1,93 @@
+//! The queue in sum, and reservations.
+
+use std::cmp::Reverse;
+
+use axum::Json;
+use axum::http::StatusCode;
+
+use crate::agent::Snapshot;
+use crate::api::extract::{Body, Call, Segment};
+use crate::api::view;
+use crate::model::{self, Code, Refusal, Role};
+use crate::wire::{AllocationId, Queue, QueuedOwner, Reservation, ReservationRequest, Reservations};
+
+const FIRST: usize = 20;
+
+/// The queue in sum
+#[utoipa::path(get, path = "/v1/queue", tag = "queue", responses((status = 200, description = "Its first entries, and how many each owner has", body = Queue)))]
+pub(super) async fn queue(call: Call) -> Json<Queue> {
+    let snapshot = call.agent.snapshot();
+    let owner = |(one, waiting, gpus): (&model::Record, usize, usize)| QueuedOwner {
+        owner: one.owner.as_ref().map(ToString::to_string),
+        waiting,
+        gpus,
+    };
+    let mut owners: Vec<QueuedOwner> = snapshot.node.queue_by_owner().map(owner).collect();
+    owners.sort_by_key(|owner| Reverse(owner.waiting));
+    let first = snapshot.forecast().front().iter().take(FIRST);
+    Json(Queue {
+        waiting: owners.iter().map(|owner| owner.waiting).sum(),
+        room: snapshot.node.room_to_wait((call.caller.role == Role::User).then_some(&call.caller.owner)),
+        first: first.map(|record| view::allocation_for(&call.caller, &snapshot, record)).collect(),
+        owners,
+    })
+}
+
+/// Reserve GPUs
+///
+/// Nobody else starts a job on them that could still run at `from`. Jobs that are running already are left alone.
+#[utoipa::path(put, path = "/v1/reservations/{id}", tag = "queue", params(("id" = AllocationId, Path)), request_body = ReservationRequest, responses(
+    (status = 201, description = "Reserved", body = Reservation),
+    (status = 200, description = "The same request again", body = Reservation),
+))]
+pub(super) async fn reserve(
+    call: Call,
+    Segment(id): Segment<AllocationId>,
+    Body(request): Body<ReservationRequest>,
+) -> Result<(StatusCode, Json<Reservation>), Refusal> {
+    let (reservation, is_new) = call.agent.reserve(call.caller.clone(), id.clone(), Some(request)).await?;
+    Ok((
+        if is_new { StatusCode::CREATED } else { StatusCode::OK },
+        Json(describe(&call.agent.snapshot(), &id, &reservation)),
+    ))
+}
+
+/// Remove a reservation
+#[utoipa::path(delete, path = "/v1/reservations/{id}", tag = "queue", params(("id" = AllocationId, Path)), responses((status = 200, description = "As it was", body = Reservation)))]
+pub(super) async fn unreserve(call: Call, Segment(id): Segment<AllocationId>) -> Result<Json<Reservation>, Refusal> {
+    let (reservation, _) = call.agent.reserve(call.caller.clone(), id.clone(), None).await?;
+    Ok(Json(describe(&call.agent.snapshot(), &id, &reservation)))
+}
+
+/// One reservation
+#[utoipa::path(get, path = "/v1/reservations/{id}", tag = "queue", params(("id" = AllocationId, Path)), responses((status = 200, description = "It has not ended", body = Reservation)))]
+pub(super) async fn reservation(call: Call, Segment(id): Segment<AllocationId>) -> Result<Json<Reservation>, Refusal> {
+    let snapshot = call.agent.snapshot();
+    let found =
+        snapshot.node.inventory().reservations.get(&id).map(|reservation| Json(describe(&snapshot, &id, reservation)));
+    found.ok_or_else(|| Code::NotFound.because(format!("there is no reservation {id}")))
+}
+
+/// List reservations
+#[utoipa::path(get, path = "/v1/reservations", tag = "queue", responses((status = 200, description = "Those that have not ended", body = Reservations)))]
+pub(super) async fn list_reservations(call: Call) -> Json<Reservations> {
+    let snapshot = call.agent.snapshot();
+    let all = snapshot.node.inventory().reservations.iter();
+    let mut reservations: Vec<Reservation> =
+        all.map(|(id, reservation)| describe(&snapshot, id, reservation)).collect();
+    reservations.sort_by_key(|reservation| reservation.from);
+    Json(Reservations { reservations })
+}
+
+fn describe(snapshot: &Snapshot, id: &AllocationId, reservation: &model::Reservation) -> Reservation {
+    let model::Reservation { request, gpus, from, .. } = reservation.clone();
+    let is_in_the_way = |record: &&model::Record| {
+        let end = record.granted_at().zip(record.time_limit).map(|(at, limit)| at.plus(limit).wall);
+        record.gpus().iter().any(|grant| gpus.contains(&grant.id))
+            && end.is_none_or(|end| end > from)
+            && !reservation.is_for(record.owner.as_ref())
+    };
+    let in_the_way = snapshot.node.holding().filter(is_in_the_way).map(|record| record.id.clone()).collect();
+    let ReservationRequest { until, users, groups, reason, .. } = request;
+    Reservation { id: id.clone(), gpu_count: gpus.len(), gpu_ids: gpus, from, until, users, groups, reason, in_the_way }
+}

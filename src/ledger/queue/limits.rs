@@ -1,0 +1,110 @@
+//! What one user, group or array may hold, and how many may wait.
+
+use std::time::Duration;
+
+use crate::ledger::NodeState;
+use crate::model::{Code, Owner, Record, Refusal, words};
+
+const MAX_HOLDING: usize = 4096;
+const MAX_HOLDING_PER_USER: usize = 256;
+const MAX_WAITING: usize = 100_000;
+const MAX_WAITING_PER_USER: usize = 10_000;
+
+fn limited_owner(record: &Record) -> Option<&Owner> {
+    record.owner.as_ref().filter(|_| record.limited)
+}
+
+impl NodeState {
+    /// The limits that keep an allocation waiting.
+    pub(super) fn check_quota(&self, record: &Record) -> Result<(), String> {
+        if self.records.holding.len() >= MAX_HOLDING {
+            return Err(format!("the node has {MAX_HOLDING} live allocations, which is its limit"));
+        }
+        if let Some((array, most)) = record.request.array.as_ref().and_then(|array| Some((array, array.max_running?))) {
+            let is_sibling = |other: &&Record| {
+                other.request.array.as_ref().is_some_and(|theirs| theirs.id == array.id)
+                    && other.owner.as_ref().map(Owner::key) == record.owner.as_ref().map(Owner::key)
+            };
+            if self.holding().filter(is_sibling).count() >= most as usize {
+                return Err(format!("its array may run {most} at a time"));
+            }
+        }
+        let Some(owner) = limited_owner(record) else { return Ok(()) };
+        self.check_size(record)?;
+        let (totals, asked) = (self.records.totals(Some(owner)), record.request.count());
+        if totals.holding >= MAX_HOLDING_PER_USER {
+            return Err(format!(
+                "{owner} has {MAX_HOLDING_PER_USER} live allocations, which is the limit for one user"
+            ));
+        }
+        if let Some(most) = self.policy.max_gpus_of(owner).filter(|most| asked > 0 && totals.gpus + asked > *most) {
+            return Err(format!(
+                "{owner} holds {} and asks for {asked} more; users.max_gpus is {most}",
+                words::gpus(totals.gpus)
+            ));
+        }
+        for group in self.policy.overrides.iter().filter(|entry| asked > 0 && entry.covers(owner)) {
+            let Some(most) = group.total_gpus else { continue };
+            let members = self.holding().filter(|other| limited_owner(other).is_some_and(|owner| group.covers(owner)));
+            let held: usize = members.map(|other| other.gpus().len()).sum();
+            if held + asked > most {
+                return Err(format!(
+                    "the group {} holds {}, and its total_gpus is {most}",
+                    group.name,
+                    words::gpus(held)
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// A limit that no waiting helps with. It may have been lowered since the request came.
+    fn check_size(&self, record: &Record) -> Result<(), String> {
+        let Some(owner) = limited_owner(record) else { return Ok(()) };
+        let totals = self.policy.overrides.iter().filter(|entry| entry.covers(owner));
+        let totals =
+            totals.filter_map(|group| Some((group.total_gpus?, format!("total_gpus of the group {}", group.name))));
+        let mut limits =
+            self.policy.max_gpus_of(owner).map(|most| (most, "users.max_gpus".into())).into_iter().chain(totals);
+        match limits.find(|(most, _)| record.request.count() > *most) {
+            Some((most, name)) => Err(format!(
+                "the request is for {}, and {name} is {most}, so it cannot start unless that limit is raised",
+                words::gpus(record.request.count())
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The limits by which a new request is refused outright.
+    pub(in crate::ledger) fn check_limits(&self, record: &Record) -> Result<(), Refusal> {
+        self.check_size(record).map_err(|detail| Code::LimitReached.because(detail))?;
+        self.check_time_limit(limited_owner(record), record.time_limit)
+    }
+
+    pub(in crate::ledger) fn check_time_limit(
+        &self,
+        owner: Option<&Owner>,
+        asked: Option<Duration>,
+    ) -> Result<(), Refusal> {
+        match owner.and_then(|owner| self.policy.max_time_of(owner)).zip(asked) {
+            Some((most, asked)) if asked > most => Err(Code::LimitReached.because(format!(
+                "the time limit is {}, and users.max_seconds allows {}",
+                words::duration(asked),
+                words::duration(most)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// How many more allocations may wait. `owner` is one whom the limits of `[users]` bind.
+    pub(crate) fn room_to_wait(&self, owner: Option<&Owner>) -> usize {
+        let own = owner.map(|owner| MAX_WAITING_PER_USER.saturating_sub(self.records.totals(Some(owner)).waiting));
+        MAX_WAITING.saturating_sub(self.records.queue.len()).min(own.unwrap_or(usize::MAX))
+    }
+
+    pub(in crate::ledger) fn check_room_to_wait(&self, record: &Record) -> Result<(), Refusal> {
+        let detail =
+            || format!("the queue is full: {MAX_WAITING} allocations may wait, and {MAX_WAITING_PER_USER} of one user");
+        if self.room_to_wait(limited_owner(record)) > 0 { Ok(()) } else { Err(Code::LimitReached.because(detail())) }
+    }
+}

@@ -1,0 +1,95 @@
+//! Waiting allocations that are alike stand in one line, by arrival. If the first cannot start, none can.
+//! So a sweep of 10,000 jobs costs a decision no more than one job does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use imbl::{OrdMap, Vector};
+
+use crate::model::{GpuId, OwnerKey, Record};
+
+/// All that decides which GPUs suit a request.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Needs {
+    count: usize,
+    wanted: Option<Vec<GpuId>>,
+    model: Option<String>,
+    min_gpu_memory_mib: Option<u64>,
+    share_mib: Option<u64>,
+}
+
+impl Needs {
+    pub(super) fn of(Record { request, wanted, .. }: &Record) -> Self {
+        let (min_gpu_memory_mib, share_mib) = (request.min_gpu_memory_mib, request.share_mib);
+        Self {
+            count: request.count(),
+            wanted: wanted.clone(),
+            model: request.model.clone(),
+            min_gpu_memory_mib,
+            share_mib,
+        }
+    }
+}
+
+/// All that decides whether an allocation may start, apart from its arrival.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Kind {
+    owner: Option<OwnerKey>,
+    groups: Vec<u32>,
+    limited: bool,
+    priority: i32,
+    needs: Needs,
+    time_limit: Option<Duration>,
+    /// With how many of it may run at once.
+    array: Option<(String, u32)>,
+    has_dependencies: bool,
+}
+
+impl Kind {
+    pub(super) fn of(record: &Record) -> Self {
+        Self {
+            owner: record.owner.as_ref().map(|owner| owner.key()),
+            groups: record.owner.as_ref().map(|owner| owner.groups().to_vec()).unwrap_or_default(),
+            limited: record.limited,
+            priority: record.priority,
+            needs: Needs::of(record),
+            time_limit: record.time_limit,
+            array: record.request.array.as_ref().and_then(|array| Some((array.id.clone(), array.max_running?))),
+            has_dependencies: !record.waits_for.is_empty(),
+        }
+    }
+}
+
+pub(super) type Line = Vector<Arc<Record>>;
+
+#[derive(Clone, Debug, Default)]
+pub(in crate::ledger) struct Lines(OrdMap<Arc<Kind>, Line>);
+
+impl Lines {
+    pub(in crate::ledger) fn enter(&mut self, record: &Arc<Record>) {
+        let line = self.0.entry(Arc::new(Kind::of(record))).or_default();
+        let (Ok(place) | Err(place)) = line.binary_search_by_key(&record.serial, |other| other.serial);
+        line.insert(place, record.clone());
+    }
+
+    pub(in crate::ledger) fn leave(&mut self, record: &Record) {
+        let kind = Kind::of(record);
+        let Some(line) = self.0.get_mut(&kind) else { return };
+        if let Ok(place) = line.binary_search_by_key(&record.serial, |other| other.serial) {
+            line.remove(place);
+        }
+        if line.is_empty() {
+            self.0.remove(&kind);
+        }
+    }
+
+    /// The first of each line, and how long that is.
+    pub(in crate::ledger) fn lengths(&self) -> impl Iterator<Item = (&Record, usize)> {
+        self.iter().map(|line| (&*line[0], line.len()))
+    }
+
+    /// None is empty.
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Line> {
+        self.0.values()
+    }
+}

@@ -1,0 +1,115 @@
+//! The settings of the queue and of users' limits, and what the queue says of those who wait.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Owner;
+
+/// The settings of `[queue]` and `[users]`. A reload replaces them.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Policy {
+    pub is_fair: bool,
+    pub backfill: bool,
+    pub half_life: Duration,
+    pub max_gpus: Option<usize>,
+    pub max_time: Option<Duration>,
+    pub min_uid: u32,
+    pub overrides: Vec<Override>,
+}
+
+/// One entry of `[[users.limits]]`.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Override {
+    pub name: String,
+    pub is_group: bool,
+    /// The uid or gid, if the name service has one.
+    pub number: Option<u32>,
+    pub max_gpus: Option<usize>,
+    pub max_time: Option<Duration>,
+    pub weight: Option<f64>,
+    pub total_gpus: Option<usize>,
+}
+
+impl Override {
+    pub(crate) fn covers(&self, owner: &Owner) -> bool {
+        match (owner, self.is_group) {
+            (Owner::User(user), true) => self.number.is_some_and(|gid| user.groups.contains(&gid)),
+            (Owner::User(user), false) => self.number.map_or(*user.name == self.name, |uid| user.uid == Some(uid)),
+            (Owner::Client(name), false) => self.name.strip_prefix("client:") == Some(name),
+            _ => false,
+        }
+    }
+}
+
+impl Policy {
+    /// From the owner's own entry, or else from the first of its groups' that has this setting.
+    fn find<T>(&self, owner: &Owner, setting: fn(&Override) -> Option<T>) -> Option<T> {
+        let of_kind = |is_group: bool| self.overrides.iter().filter(move |entry| entry.is_group == is_group);
+        of_kind(false).chain(of_kind(true)).filter(|entry| entry.covers(owner)).find_map(setting)
+    }
+
+    pub(crate) fn max_gpus_of(&self, owner: &Owner) -> Option<usize> {
+        self.find(owner, |entry| entry.max_gpus).or(self.max_gpus)
+    }
+
+    pub(crate) fn max_time_of(&self, owner: &Owner) -> Option<Duration> {
+        self.find(owner, |entry| entry.max_time).or(self.max_time)
+    }
+
+    pub(crate) fn weight_of(&self, owner: &Owner) -> f64 {
+        self.find(owner, |entry| entry.weight).unwrap_or(1.0)
+    }
+
+    /// The entries that apply to nobody, since the name service has no such user or group.
+    pub(crate) fn unmatched(&self) -> impl Iterator<Item = &Override> {
+        self.overrides.iter().filter(|entry| entry.number.is_none() && !entry.name.starts_with("client:"))
+    }
+}
+
+/// An owner's use of GPUs in jobs that have ended, as it counted at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct PastUse {
+    pub gpu_seconds: f64,
+    pub at: Timestamp,
+}
+
+/// Why an allocation is still in the queue.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Waiting {
+    /// The kind of cause.
+    pub reason: WaitReason,
+    /// The cause, in words.
+    pub detail: String,
+}
+
+/// The kinds of cause that keep an allocation in the queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum WaitReason {
+    /// It is first in line for its GPUs, and they are in use.
+    Gpus,
+    /// Another allocation comes first.
+    Order,
+    /// Its owner, a group or its array is at a limit.
+    Limit,
+    /// An allocation in its `after` has not ended.
+    Dependency,
+    /// It could run into a reservation that is not for its owner.
+    Reservation,
+    /// Too few of the GPUs that suit it are in service.
+    Withheld,
+    /// A reason from a later release.
+    #[serde(other)]
+    Other,
+}
+
+impl WaitReason {
+    pub(crate) fn because(self, detail: impl Into<String>) -> Waiting {
+        Waiting { reason: self, detail: detail.into() }
+    }
+}

@@ -1,0 +1,24 @@
+//! Amounts as people write them.
+
+use std::time::Duration;
+
+/// As in `2d`, `1h 30m` or `45s`.
+pub(crate) fn duration(span: Duration) -> String {
+    let all = span.as_secs();
+    let parts = [(all / 86_400, 'd'), (all / 3600 % 24, 'h'), (all / 60 % 60, 'm'), (all % 60, 's')];
+    let parts: Vec<String> =
+        parts.iter().filter(|(count, _)| *count > 0).map(|(count, unit)| format!("{count}{unit}")).collect();
+    if parts.is_empty() { "0s".into() } else { parts.join(" ") }
+}
+
+pub(crate) fn gpus(count: usize) -> String {
+    if count == 1 { "1 GPU".into() } else { format!("{count} GPUs") }
+}
+
+/// Text with its control characters, and those that reorder it, spelled out.
+pub(crate) fn for_terminal(text: &str) -> String {
+    let is_unsafe = |c: char| {
+        c.is_control() || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
