@@ -70,7 +70,7 @@ fn descriptors(host: &Host) -> usize {
     (0..20).map(count).min().unwrap()
 }
 
-fn resident_mib(host: &Host) -> f64 {
+pub fn resident_mib(host: &Host) -> f64 {
     process(host).status().unwrap().vmrss.unwrap() as f64 / 1024.0
 }
 

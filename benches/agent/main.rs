@@ -16,6 +16,7 @@ mod readers;
 mod report;
 mod running;
 mod starting;
+mod waiting;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -36,6 +37,8 @@ enum Measure {
     Read,
     Open,
     Footprint,
+    Queue,
+    Fair,
 }
 
 #[derive(Parser)]
@@ -109,6 +112,8 @@ fn main() -> ExitCode {
             Measure::Start => starting::with_many_allocations,
             Measure::Read => readers::under_load,
             Measure::Open => opening::inside_a_fence,
+            Measure::Queue => waiting::beside_a_long_queue,
+            Measure::Fair => waiting::fair_beside_first_come,
             Measure::Footprint => footprint::idle_and_worn,
         };
         let (began, before) = (Instant::now(), stolen());

@@ -20,6 +20,8 @@ pub enum Kind {
     /// Its caller releases it at once, in the queue or not.
     Cancelled,
     Launched,
+    /// Its launch comes with its request, and it may run after its caller's last job.
+    Submitted,
     /// It ends with its process.
     Exits,
     Leased,
@@ -66,7 +68,7 @@ pub struct Job {
 impl Job {
     pub fn new(host: &Host, id: String, kind: Kind, chance: &mut Rng) -> Self {
         use Step::*;
-        let process = (kind != Kind::Launched).then(|| Process::start(host));
+        let process = (!matches!(kind, Kind::Launched | Kind::Submitted)).then(|| Process::start(host));
         let (joins_later, seconds) = (chance.bool(), DEADLINE.as_secs());
         let (mut request, steps): (Value, &[Step]) = match kind {
             Kind::Released if joins_later => (json!({}), &[AwaitGrant, Join, Release, AwaitEnd]),
@@ -74,6 +76,7 @@ impl Job {
             Kind::Attached => (json!({}), &[AwaitGrant, Attach, AwaitGrant, Release, AwaitEnd]),
             Kind::Cancelled => (json!({}), &[Release, AwaitEnd]),
             Kind::Launched => (json!({}), &[AwaitGrant, Launch, AwaitEnd, ReadLog]),
+            Kind::Submitted => (json!({"name": "batch"}), &[AwaitEnd, ReadLog]),
             Kind::Exits => (json!({"release_when_empty": true}), &[AwaitGrant, Exit, AwaitEnd]),
             Kind::Leased => (json!({"lease_seconds": seconds}), &[Renew, AwaitGrant, Renew, Renew, AwaitEnd]),
             Kind::TimeLimited => (json!({"time_limit_seconds": seconds}), &[AwaitGrant, AwaitEnd]),
@@ -91,7 +94,7 @@ impl Job {
             steps: [&[Request], steps].concat().into(),
             process,
             is_inside: false,
-            exit_code: chance.u8(0..100),
+            exit_code: if chance.bool() { 0 } else { chance.u8(0..100) },
             was_told_to_end: false,
             created: Instant::now(),
             renewed: Instant::now(),
@@ -109,7 +112,7 @@ impl Job {
     fn reason(&self) -> &'static str {
         match self.kind {
             Kind::Released | Kind::Attached | Kind::Cancelled => "requested",
-            Kind::Launched | Kind::Exits => "exited",
+            Kind::Launched | Kind::Submitted | Kind::Exits => "exited",
             Kind::Leased => "lease_expired",
             Kind::TimeLimited => "time_limit",
         }
@@ -119,6 +122,7 @@ impl Job {
         match self.kind {
             Kind::Leased => self.renewed.elapsed() >= DEADLINE,
             Kind::TimeLimited => self.created.elapsed() >= DEADLINE,
+            Kind::Submitted => true,
             _ => self.was_told_to_end,
         }
     }
@@ -144,7 +148,7 @@ impl Job {
             assert_eq!(now["release_reason"], self.reason(), "a job of the kind {kind:?} has the wrong reason: {now}");
         }
         if now["state"] == "released" {
-            let exit_code = (kind == Kind::Launched).then_some(self.exit_code);
+            let exit_code = matches!(kind, Kind::Launched | Kind::Submitted).then_some(self.exit_code);
             assert_eq!(now["exit_code"], json!(exit_code), "{now}");
             if let Some(process) = self.process.as_mut().filter(|_| self.is_inside) {
                 assert_eq!(process.opens(), None, "a process outlived its allocation: {now}");

@@ -57,7 +57,8 @@ fn no_crash_breaks_a_promise(host: Host) {
     }));
     start(&mut host);
 
-    let quick: &[Kind] = &[Kind::Released, Kind::Attached, Kind::Launched, Kind::Exits, Kind::Cancelled];
+    let quick: &[Kind] =
+        &[Kind::Released, Kind::Attached, Kind::Launched, Kind::Submitted, Kind::Exits, Kind::Cancelled];
     let kinds = [quick, quick, quick, &[Kind::Leased], &[Kind::TimeLimited]];
     let mut workers: Vec<Worker> =
         kinds.iter().enumerate().map(|(number, kinds)| Worker::new(&host, number, kinds, chance.fork())).collect();

@@ -61,6 +61,11 @@ impl Worker {
         if let Some(process) = job.process.as_mut().filter(|_| kind == Kind::Attached) {
             self.enter_cgroup(process);
         }
+        if kind == Kind::Submitted {
+            job.request["launch"] = launch(host, &job);
+            let succeeded = self.ended.iter().filter(|last| last.seen["exit_code"] == 0);
+            job.request["after"] = succeeded.map(|last| json!(last.id)).collect();
+        }
         job
     }
 
@@ -97,7 +102,7 @@ impl Worker {
                 job.steps.clear();
             }
             (Step::Request, _, Some("id_in_use")) | (Step::Renew, _, Some("wrong_state")) if job.may_have_ended() => {
-                job.steps = [Step::AwaitEnd].into();
+                job.steps.retain(|step| matches!(step, Step::AwaitEnd | Step::ReadLog));
                 return Some(());
             }
             _ => panic!("{step:?} of {} gave {status}: {answer}\nafter {}", job.id, job.seen),
