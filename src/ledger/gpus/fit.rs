@@ -1,7 +1,7 @@
 //! Which GPUs suit a request.
 
 use crate::ledger::NodeState;
-use crate::model::{Code, Exclusion, Gpu, KnownGpu, Record, Refusal, Request, words};
+use crate::model::{Code, Exclusion, Gpu, GpuId, KnownGpu, Record, Refusal, Request, words};
 
 /// Ever smaller sets of the node's GPUs.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -57,6 +57,11 @@ impl NodeState {
 
     /// Why a request that could fit does not fit now.
     pub(in crate::ledger) fn shortage(&self, record: &Record) -> String {
+        if let Some(id) = self.forgotten_gpu(record) {
+            return format!(
+                "it asks for the GPU {id}, which the node no longer has; it starts only if that comes back"
+            );
+        }
         let free = self.largest_group(record, Among::Free);
         let count = record.request.count();
         let summary = format!(
@@ -74,6 +79,11 @@ impl NodeState {
             }
             None => summary,
         }
+    }
+
+    /// One that a request has named, and that an uncordon has since taken out of the inventory.
+    pub(in crate::ledger) fn forgotten_gpu<'a>(&self, record: &'a Record) -> Option<&'a GpuId> {
+        record.wanted.iter().flatten().find(|id| self.inventory.gpus.iter().all(|known| known.gpu.id != **id))
     }
 
     /// The largest `gpu_count` that could ever be granted.

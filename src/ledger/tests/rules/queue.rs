@@ -212,3 +212,14 @@ fn a_reservation_in_the_past_or_over_another_is_refused() {
         [Ok(()); 2]
     );
 }
+
+#[test]
+fn a_job_whose_gpu_has_been_taken_out_says_so() {
+    let mut world = World::new();
+    world.kernel.gpus.remove(1);
+    world.poll();
+    world.ask(root(), "job", Request { queue: true, ..named("1") }).unwrap();
+    world.cordon(Some("1"), false);
+    let waiting = Forecast::new(world.ledger.node(), world.now).waiting(world.ledger.node(), world.record("job"));
+    assert!(waiting.detail.contains("GPU-1, which the node no longer has"), "{waiting:?}");
+}

@@ -186,6 +186,16 @@ impl Simulation {
         let promises = &self.promises;
         for (id, told) in &promises.told {
             let Some(now) = self.record(id) else {
+                // Neither the store nor a label could keep it.
+                let has_cgroup =
+                    told.cgroup().is_some_and(|cgroup| self.world.kernel.folders.contains_key(&cgroup.path));
+                if promises.has_failed
+                    && told.is_fenced()
+                    && !has_cgroup
+                    && (promises.has_lost_store || told.origin == Origin::Adopted)
+                {
+                    continue;
+                }
                 promise!(
                     promises.has_lost_store && told.phase() != Phase::Active,
                     "4: {id} was {}, and is lost",
@@ -305,8 +315,12 @@ impl Simulation {
             }
         }
         let (ledger, kernel) = (&self.world.ledger, &self.world.kernel);
-        let live: Vec<_> =
-            ledger.node().records().filter(|it| it.phase() != Phase::Released).map(|it| (&it.id, it.phase())).collect();
+        let live: Vec<_> = ledger
+            .node()
+            .records()
+            .filter(|it| it.phase() != Phase::Released && ledger.node().forgotten_gpu(it).is_none())
+            .map(|it| (&it.id, it.phase()))
+            .collect();
         promise!(live.is_empty() && ledger.work.is_empty(), "these never end, or never start: {live:?}");
         let left: Vec<_> =
             kernel.folders.iter().filter(|(_, folder)| folder.fence.is_some() && folder.label.is_some()).collect();

@@ -367,14 +367,18 @@ impl Simulation {
     /// The next inspection, which comes at once, has to put it right.
     fn damage(&mut self, number: usize, how: u8) {
         let fenced = self.world.ledger.node().records().filter(|it| it.is_fenced() && it.origin == Origin::Request);
-        let Some((id, path)) = pick(fenced, number).map(|it| (it.id.clone(), it.cgroup().unwrap().path.clone())) else {
+        let Some((id, Cgroup { path, attached, .. })) =
+            pick(fenced, number).map(|it| (it.id.clone(), it.cgroup().unwrap().clone()))
+        else {
             return;
         };
         match (how, self.world.kernel.folders.get_mut(&path)) {
             (0, Some(folder)) => folder.fence = None,
             (1, Some(folder)) => folder.label = None,
             // Without a cgroup and a store, nothing is left of an allocation whose processes are elsewhere.
-            _ if self.world.kernel.processes.values().all(|process| process.job.as_ref() != Some(&id)) => {
+            _ if attached.is_empty()
+                && self.world.kernel.processes.values().all(|process| process.job.as_ref() != Some(&id)) =>
+            {
                 self.promises.note_removed(id, self.world.kernel.remove(&path));
             }
             _ => {}
@@ -425,6 +429,10 @@ impl Simulation {
             Step::LoseStore => {
                 world.crash();
                 world.store = Default::default();
+                // Nothing is left of an allocation whose own cgroup is gone too.
+                let is_kept =
+                    |job: &AllocationId| world.kernel.folders.contains_key(&Path::new(HIERARCHY).join(job.as_str()));
+                world.kernel.processes.retain(|_, process| process.job.as_ref().is_none_or(is_kept));
                 self.promises.note_lost_store();
             }
             Step::Reboot => {
