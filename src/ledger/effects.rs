@@ -25,7 +25,7 @@ pub(crate) enum Effect {
 pub(crate) enum Task {
     /// See that its cgroup's name is free, and where its members are.
     Check,
-    /// Make its cgroup, with fence, limits and label, and read the fence back.
+    /// Make its cgroup, with fence and limits, read the fence back, and label it if processes are to join.
     Make,
     /// *Slow* if there are any.
     JoinMembers,

@@ -2,8 +2,8 @@
 //!
 //! 1. Take the GPUs, and check that the cgroup's name is free.
 //! 2. Store the intent, so that recovery can undo the rest.
-//! 3. Make the cgroup, fence it, read the fence back, and label it.
-//! 4. Move the processes in.
+//! 3. Make the cgroup, fence it, and read the fence back.
+//! 4. Label it, and move the processes in.
 //! 5. Label and store it as active, and only then answer.
 
 use super::calls::Step;

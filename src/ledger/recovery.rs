@@ -13,7 +13,7 @@ use super::{
     DriverReport, Effect, Failure, GpuRound, HostEffect, Ledger, Listing, Notice, StoreContents, StoreEffect, Subject,
     UnknownCgroup, Unreadable,
 };
-use crate::model::{AllocationId, Origin, Policy, Record, ReleaseReason, Request, Resources, State};
+use crate::model::{AllocationId, Attached, Origin, Policy, Record, ReleaseReason, Request, Resources, State};
 
 #[derive(Default)]
 pub(super) struct Recovery {
@@ -63,7 +63,13 @@ impl Ledger {
         // From then on, the ledger knows better than any store.
         if !std::mem::replace(&mut self.recovery.has_read_store, true) {
             self.node.past_use.extend(contents.past_use);
-            for (stored, label) in contents.records {
+            let labels = contents.records.iter().filter_map(|(_, label)| label.as_ref()?.cgroup());
+            let attached: Vec<Attached> = labels.flat_map(|cgroup| cgroup.attached.clone()).collect();
+            for (mut stored, label) in contents.records {
+                // While the store was failing, it may have ended, and another may have got its attached cgroup.
+                if let Some(resources) = stored.resources_mut().filter(|_| label.is_none()) {
+                    resources.cgroup.attached.retain(|own| attached.iter().all(|other| other.path != own.path));
+                }
                 // The label is ahead if the store was failing.
                 let label = label.filter(|label| label.created_at == stored.created_at);
                 let is_labelled = label.is_some();

@@ -101,7 +101,7 @@ pub fn report(host: &Host, workers: &[Worker], operator: &Operator, kills: u64, 
     let (mode, faults, cordons) = (host.mode, operator.faults, operator.cordons);
     println!("{mode:?}: {kills} kills of {each:.0?} each, {answers} answers, {faults} faults, {cordons} cordons");
     println!("{mode:?}: jobs {completed:?}, of which {waited} waited in the queue");
-    assert!(kills < 100 || (completed.len() == 7 && waited > 0 && faults + cordons > 0), "the run covered too little");
+    assert!(kills < 100 || (completed.len() == 8 && waited > 0 && faults + cordons > 0), "the run covered too little");
 }
 
 fn cgroups(host: &Host) -> Vec<String> {

@@ -22,10 +22,11 @@ pub(super) fn check(agent: &Agent, Job { record, cgroup, .. }: &Job) -> Result<V
     record.members.iter().filter_map(locate).collect()
 }
 
-/// No process is ever in a cgroup without a label.
+/// No process is ever in a cgroup without a label. One that gets no process now has its label once it is active.
 pub(super) fn make(agent: &Agent, Job { node, record, cgroup }: &Job) -> Result<(), Refusal> {
     let made = agent.fence.make(cgroup, &record.policy(&node.discovery().classes), &record.request);
-    made.and_then(|()| fence::write_record(cgroup, record)).map_err(failed)
+    made.and_then(|()| if record.members.is_empty() { Ok(()) } else { fence::write_record(cgroup, record) })
+        .map_err(failed)
 }
 
 pub(super) fn join_members(agent: &Agent, job: &Job) -> Result<(), Refusal> {

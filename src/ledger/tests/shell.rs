@@ -96,7 +96,9 @@ impl World {
         self.kernel.make(&cgroup.path);
         self.refuses("make")?;
         self.kernel.make(&cgroup.path).fence = Some(record.devices().collect());
-        self.label(record);
+        if !record.members.is_empty() {
+            self.label(record);
+        }
         Ok(())
     }
 

@@ -110,3 +110,21 @@ fn an_owner_that_was_stored_by_name_gets_its_uid_once_the_name_service_answers()
     world.inspect();
     assert_eq!(world.store.records[&id("old")].owner.as_ref().unwrap().uid(), Some(1000));
 }
+
+#[test]
+fn a_stale_record_takes_no_attached_cgroup_from_its_next_allocation() {
+    let (mut world, service) = (World::new(), "/cgroup/service");
+    world.kernel.make(service);
+    for (name, gpu) in [("old", "0"), ("new", "1")] {
+        world.ask(root(), name, named(gpu)).unwrap();
+    }
+    world.call(root(), "old", attach(service)).unwrap();
+    world.store.is_full = true;
+    world.release("old", None);
+    world.call(root(), "new", attach(service)).unwrap();
+    world.restart();
+    assert_eq!(
+        (world.phase("old"), world.kernel.make(service).fence.clone()),
+        (Phase::Released, Some([node(1)].into()))
+    );
+}

@@ -303,7 +303,12 @@ impl Simulation {
             }
             Step::Attach { allocation, service: number } => {
                 self.world.kernel.make(service(number));
-                self.world.kernel.spawn(1000, service(number));
+                // A process that enters, opens a GPU and leaves, all between two steps of a release, is beyond this model.
+                let node = self.world.ledger.node();
+                let holder = node.allocation_at(&[service(number).into()]).and_then(|id| node.record(id));
+                if holder.is_none_or(|holder| holder.phase() == Phase::Active) {
+                    self.world.kernel.spawn(1000, service(number));
+                }
                 self.call_about(allocation, attach(&service(number)));
             }
             Step::Launch(number) => self.call_about(number, launch("same")),
