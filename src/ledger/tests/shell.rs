@@ -156,7 +156,7 @@ impl World {
         launch: Option<Arc<Launch>>,
         may_start: bool,
     ) -> LaunchOutcome {
-        if self.store.has_started(record) {
+        if self.store.has_started(record) && self.bug != Some(Bug::LaunchesTwice) {
             return LaunchOutcome::StartedBefore;
         }
         let launch = launch.or_else(|| self.store.sent_launches.get(&record.id).cloned());

@@ -23,8 +23,8 @@ pub(super) enum Bug {
     StoresNoQueue,
     /// An event's effects on the kernel come before its labels and its save.
     StoresLast,
-    /// A reply goes out as soon as the ledger has one.
-    RepliesEarly,
+    /// A repeated launch starts its command again.
+    LaunchesTwice,
 }
 
 pub(super) struct World {
@@ -148,9 +148,6 @@ impl World {
             }
             for effect in effects {
                 match effect {
-                    Effect::Publish(Notice::Reply(ticket, reply)) if self.bug == Some(Bug::RepliesEarly) => {
-                        self.replies.insert(ticket, reply);
-                    }
                     Effect::Publish(Notice::Reply(ticket, reply)) => replies.push((ticket, reply)),
                     Effect::Publish(Notice::Abort(cause)) => panic!("the agent does not start: {cause}"),
                     Effect::Publish(_) => {}
