@@ -24,8 +24,8 @@ test("promtool takes the metrics, and the alert rules and the manual name only t
   const names = (text) => new Set(text.match(/gpufence_\w+/g));
   const [rules, manual] = ["monitoring/alerts.yml", "docs/monitoring.md"].map((file) => names(read(file)));
   const served = names(metrics.match(/^# TYPE \w+/gm).join());
-  // A simulated GPU has no sensors.
-  for (const name of ["utilization_ratio", "memory_used_bytes", "temperature_celsius"])
+  // A simulated GPU has no sensors and no XIDs.
+  for (const name of ["utilization_ratio", "memory_used_bytes", "temperature_celsius", "xids_total"])
     served.add(`gpufence_gpu_${name}`);
   assert.deepEqual(new Set([...rules, ...served]), served);
   assert.deepEqual(manual, served);
