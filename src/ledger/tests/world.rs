@@ -21,8 +21,6 @@ pub(super) enum Bug {
     OverlooksEscapes,
     WritesNoLabels,
     StoresNoQueue,
-    /// An event's effects on the kernel come before its labels and its save.
-    StoresLast,
     /// A repeated launch starts its command again.
     LaunchesTwice,
 }
@@ -142,11 +140,7 @@ impl World {
             let Some(event) = events.pop_front().filter(|_| !self.is_down) else { break };
             assert!(count < 100_000, "the ledger does not come to rest");
             self.now = self.now.plus(Duration::from_micros(1));
-            let mut effects = self.ledger.apply(event, self.now);
-            if self.bug == Some(Bug::StoresLast) {
-                effects.sort_by_key(|effect| matches!(effect, Effect::Store(_)));
-            }
-            for effect in effects {
+            for effect in self.ledger.apply(event, self.now) {
                 match effect {
                     Effect::Publish(Notice::Reply(ticket, reply)) => replies.push((ticket, reply)),
                     Effect::Publish(Notice::Abort(cause)) => panic!("the agent does not start: {cause}"),

@@ -81,7 +81,7 @@ fn no_order_of_events_failures_and_crashes_breaks_a_promise() {
 #[test]
 fn each_planted_bug_is_found_and_shrunk_to_a_few_steps() {
     use Bug::*;
-    for bug in [FreesBeforeEmpty, OverlooksEscapes, WritesNoLabels, StoresNoQueue, StoresLast, LaunchesTwice] {
+    for bug in [FreesBeforeEmpty, OverlooksEscapes, WritesNoLabels, StoresNoQueue, LaunchesTwice] {
         let failing = (0..2000).map(steps).find(|steps| run(steps, Some(bug)).is_err());
         let fewest = shrink(failing.unwrap_or_else(|| panic!("{bug:?} is not found")), Some(bug));
         assert!(

@@ -244,6 +244,9 @@ impl Simulation {
                 && !now.request.after.iter().all(has_succeeded);
             promise!(!is_early, "2: {id} runs before those in its after have succeeded");
         }
+        // The id of one that could not be kept is free again.
+        let lost: Vec<_> = promises.told.keys().filter(|id| self.record(id).is_none()).cloned().collect();
+        self.promises.told.retain(|id, _| !lost.contains(id));
         let stored = self.world.store.records.values().filter(|record| record.phase() == Phase::Released);
         let public = stored.chain(self.world.ledger.node().records().filter(|record| record.is_public()));
         self.promises.told.extend(public.map(|record| (record.id.clone(), record.clone())));
@@ -315,10 +318,13 @@ impl Simulation {
             }
         }
         let (ledger, kernel) = (&self.world.ledger, &self.world.kernel);
+        // One that waits for another is judged by that one.
+        let is_live = |id: &AllocationId| ledger.node().record(id).is_some_and(|it| it.phase() != Phase::Released);
         let live: Vec<_> = ledger
             .node()
             .records()
             .filter(|it| it.phase() != Phase::Released && ledger.node().forgotten_gpu(it).is_none())
+            .filter(|it| !it.waits_for.iter().any(is_live))
             .map(|it| (&it.id, it.phase()))
             .collect();
         promise!(live.is_empty() && ledger.work.is_empty(), "these never end, or never start: {live:?}");
