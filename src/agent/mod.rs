@@ -10,6 +10,7 @@
 mod driver;
 mod events;
 mod executor;
+mod gpu_memory;
 mod mirror;
 mod observe;
 mod persister;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use super::{cause, now, start};
 use crate::config::Config;
 use crate::fence::{self, NewerLabel};
-use crate::ledger::{Event, StoreContents, StoreEffect, Subject, Unreadable};
+use crate::ledger::{Batch, Event, StoreContents, StoreEffect, Subject, Unreadable};
 use crate::model::Record;
 use crate::store::{self, NewerFormat, Store};
 
@@ -44,8 +44,9 @@ impl Persister {
             }
             StoreEffect::Label(record) => Event::Labelled(record.id.clone(), label(&record).map_err(cause)),
             StoreEffect::Save(batch) => {
-                let (records, launches, past_use) = (&batch.records, &batch.launches, &batch.past_use);
-                let changes = store::Changes { records, launches, past_use, inventory: batch.inventory.as_deref() };
+                let Batch { records, launches, retries, holds, past_use, inventory } = &batch;
+                let changes =
+                    store::Changes { records, launches, retries, holds, past_use, inventory: inventory.as_deref() };
                 let saved = self.with_store("write", |store| store.save(&changes));
                 Event::Saved(batch, saved)
             }

@@ -1,11 +1,11 @@
-//! The settings of the queue and the limits, with their users and groups looked up.
+//! The settings of the queue, the limits and idle jobs, with their users and groups looked up.
 
 use std::time::Duration;
 
 use super::{Agent, cause};
-use crate::config::{Config, Limit, QueueOrder};
+use crate::config::{Config, IdleAction, Limit, QueueOrder};
 use crate::ledger::{Event, Subject};
-use crate::model::{Override, Policy};
+use crate::model::{IdlePolicy, Override, Policy};
 use crate::process::users;
 
 /// It waits for the name service, with a deadline.
@@ -23,6 +23,12 @@ pub(crate) fn policy(settings: &Config) -> Policy {
         weight: limit.weight,
         total_gpus: limit.total_gpus,
     };
+    let exempt = |name: &String| {
+        let name = name.strip_prefix("user:").unwrap_or(name).to_owned();
+        let number =
+            name.parse().ok().or_else(|| if name.starts_with("client:") { None } else { users::uid_of(&name) });
+        Override { name, number, ..Override::default() }
+    };
     Policy {
         is_fair: queue.order == QueueOrder::Fair,
         backfill: queue.backfill,
@@ -31,6 +37,12 @@ pub(crate) fn policy(settings: &Config) -> Policy {
         max_time: limits.max_seconds.map(|seconds| Duration::from_secs(seconds.get())),
         min_uid: limits.min_uid,
         overrides: limits.limits.iter().map(entry).collect(),
+        idle: IdlePolicy {
+            after: settings.idle.after_seconds.map(|seconds| Duration::from_secs(seconds.get().into())),
+            below_percent: settings.idle.below_percent,
+            releases: settings.idle.action == IdleAction::Release,
+            exempt: settings.idle.exempt.iter().map(exempt).collect(),
+        },
     }
 }
 

@@ -131,6 +131,7 @@ fn ledger_settings(settings: &Config, fence: &Fence) -> Result<Settings> {
         cpus: cpus(settings)?,
         memory_mib: settings.node.memory_mib.map_or(memory_mib, |mib| mib.get().into()),
         grace: Duration::from_secs(settings.grace_seconds.into()),
+        poll_interval: settings.cgroups.reconcile_interval(),
         may_launch: settings.launch.enabled,
         gpus: GpuSettings {
             enabled: gpus.enabled,

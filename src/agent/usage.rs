@@ -1,44 +1,52 @@
-//! GPU time by owner.
+//! Usage in a period: what the store has, and what running allocations have used since.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use jiff::Timestamp;
 
-use super::{Agent, blocking, now, unavailable};
-use crate::model::Refusal;
-use crate::store::Hold;
+use super::{Agent, now, unavailable};
+use crate::model::{Hold, Refusal, UsageBy, UsageSums};
+use crate::process::users;
 
 impl Agent {
-    /// The GPU-seconds of each owner within a period.
-    pub(crate) async fn usage(
+    /// The sums for each of `bys`. It reads the store, and may wait for the name service.
+    pub(crate) fn usage(
         &self,
+        bys: &[UsageBy],
         since: Option<Timestamp>,
         until: Option<Timestamp>,
-    ) -> Result<BTreeMap<Option<String>, f64>, Refusal> {
+    ) -> Result<Vec<UsageSums>, Refusal> {
         let [since, until] =
             [since.unwrap_or(Timestamp::MIN), until.unwrap_or(Timestamp::MAX)].map(|at| at.as_microsecond());
         // The snapshot comes first: what it has forgotten, the store has by then.
-        let (agent, snapshot, now) = (self.clone(), self.snapshot(), now().wall);
-        blocking(move || {
-            let mut sums: BTreeMap<Option<String>, f64> = BTreeMap::new();
-            let mut count = |hold: Hold<'_>| {
-                let microseconds = hold.ended.min(until) - hold.began.max(since);
-                if microseconds > 0 {
-                    *sums.entry(hold.owner).or_default() += hold.gpus * microseconds as f64 / 1e6;
-                }
-            };
-            let live: Vec<Hold<'_>> = snapshot.node.records().filter_map(|record| Hold::of(record, now)).collect();
-            let counted: HashSet<(&str, i64)> = live.iter().map(|hold| (hold.id, hold.began)).collect();
-            live.into_iter().for_each(&mut count);
-            agent.archive.holds(since, until, |hold| {
-                if !counted.contains(&(hold.id, hold.began)) {
-                    count(hold);
-                }
-            })?;
-            sums.values_mut().for_each(|sum| *sum = (*sum * 1e6).round() / 1e6);
-            Ok(sums)
-        })
-        .await
-        .map_err(unavailable)
+        let (snapshot, now) = (self.snapshot(), now().wall);
+        let live: Vec<Hold> = snapshot.node.records().filter_map(|record| Hold::of(record, now)).collect();
+        let counted: HashSet<(&str, i64)> = live.iter().map(|hold| (hold.id.as_str(), hold.began)).collect();
+        let mut all = vec![UsageSums::new(); bys.len()];
+        let mut count =
+            |hold: &Hold| all.iter_mut().zip(bys).for_each(|(sums, by)| hold.add_to(sums, by, since, until));
+        live.iter().for_each(&mut count);
+        let count_stored = |hold: Hold| {
+            if !counted.contains(&(hold.id.as_str(), hold.began)) {
+                count(&hold);
+            }
+        };
+        self.archive.holds(since, until, count_stored).map_err(unavailable)?;
+        Ok(all
+            .into_iter()
+            .zip(bys)
+            .map(|(sums, by)| if *by == UsageBy::Group { with_names(sums) } else { sums })
+            .collect())
     }
+}
+
+/// A group that has no name, or the same as another, keeps its number.
+fn with_names(by_gid: UsageSums) -> UsageSums {
+    let gid_of = |key: &Option<String>| key.as_ref()?.parse::<u32>().ok();
+    let (names, mut named) = (users::group_names(by_gid.keys().filter_map(gid_of).collect()), UsageSums::new());
+    for (key, sum) in by_gid {
+        let name = gid_of(&key).and_then(|gid| names.get(&gid).cloned());
+        named.insert(if name.is_none() || named.contains_key(&name) { key } else { name }, sum);
+    }
+    named
 }

@@ -29,10 +29,15 @@ pub(super) struct Doctor {
     /// agent from it.
     #[arg(long, value_name = "FILE", conflicts_with = "strict")]
     report: Option<PathBuf>,
+    #[arg(long, hide = true, value_name = "LIBRARY")]
+    try_gpu_memory: Option<PathBuf>,
 }
 
 impl Doctor {
     pub(super) fn execute(self, connection: &Connection) -> Result<ExitCode> {
+        if let Some(library) = &self.try_gpu_memory {
+            return doctor::try_gpu_memory(library).map(|()| ExitCode::SUCCESS);
+        }
         if let Some(file) = &self.report {
             return report(&Config::load(self.config.as_deref())?, file, connection.json).map(|()| ExitCode::SUCCESS);
         }

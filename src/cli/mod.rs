@@ -5,7 +5,6 @@ mod cdi_hook;
 mod connect;
 mod doctor;
 mod drain;
-mod enter;
 mod events;
 mod import_yarn;
 mod jobs;
@@ -105,7 +104,7 @@ enum Command {
     Nodes(nodes::Nodes),
     /// Print the settings that match a NodeManager's yarn-site.xml
     ImportYarn(import_yarn::ImportYarn),
-    /// Show GPU time by owner
+    /// Show GPU time, idle time and energy, by owner, group, GPU or label
     Usage(usage::Usage),
     /// Cordon GPUs, and wait until they are free
     Drain(drain::Drain),

@@ -75,6 +75,26 @@ pub(super) fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<I
     Ok(writeln!(io::stdout(), "{}", table.trim_fmt())?)
 }
 
+pub(super) fn csv<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+    let mut table = csv::Writer::from_writer(Vec::new());
+    table.write_record(header)?;
+    rows.into_iter().try_for_each(|row| table.write_record(row))?;
+    Ok(io::stdout().write_all(&table.into_inner()?)?)
+}
+
+/// A spreadsheet takes a cell that starts with one of these for a formula. Where it splits at semicolons, a cell can
+/// start after one of those too.
+pub(super) fn as_cell_text(text: &str) -> String {
+    let guard = |part: &str| {
+        if part.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']) {
+            format!("'{part}")
+        } else {
+            part.to_owned()
+        }
+    };
+    safe(text).split(';').map(guard).collect::<Vec<_>>().join(";")
+}
+
 /// A duration in six columns at most.
 pub(super) fn span(seconds: i64) -> String {
     match seconds.max(0) {

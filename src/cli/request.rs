@@ -47,6 +47,9 @@ pub(super) struct RequestFlags {
     /// From -1000 to 1000; higher goes first. A user can only lower it [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     priority: Option<i32>,
+    /// Use spare GPUs, even beyond your limit, and be ended when an ordinary job needs them
+    #[arg(long)]
+    preemptible: bool,
     /// The allocation's id [default: a new one]
     #[arg(long)]
     id: Option<AllocationId>,
@@ -64,6 +67,7 @@ impl RequestFlags {
         let request = Request {
             name: self.name,
             priority: self.priority,
+            preemptible: self.preemptible,
             gpu_count: self.gpu.is_empty().then_some(self.gpus.unwrap_or(1)),
             gpu_ids: Some(self.gpu).filter(|names| !names.is_empty()),
             model: self.model,

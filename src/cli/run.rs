@@ -16,7 +16,7 @@ use nix::unistd::geteuid;
 
 use super::connect::{Connection, through_restarts};
 use super::request::RequestFlags;
-use super::{enter, output, queue};
+use super::{output, queue};
 use crate::client::Client;
 use crate::model::{GPU_MASKS, shortened};
 use crate::process::cgroup_of;
@@ -58,7 +58,7 @@ impl Run {
             // It has a thread of its own.
             drop(client);
             // The mounts may be mock, or read-only here.
-            if fence.is_none_or(|cgroup| enter::by_files(&cgroup.procs_files).is_err()) {
+            if fence.is_none_or(|cgroup| crate::process::enter_cgroups(&cgroup.procs_files).is_err()) {
                 let client = connection.builder(&address)?.build()?;
                 through_restarts(|| client.join(&id, pid))?;
             }

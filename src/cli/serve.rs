@@ -118,7 +118,7 @@ impl Serve {
             Ok(settings) => {
                 agent.set_policy(&settings);
                 agent.report_reload(Ok(()));
-                tracing::info!("reloaded clients, certificates, [users] and [queue]");
+                tracing::info!("reloaded clients, certificates, [users], [queue] and [idle]");
                 Some(settings)
             }
             Err(error) => {

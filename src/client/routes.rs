@@ -165,4 +165,9 @@ impl Client {
     pub fn usage(&self, period: &Period) -> Result<Usage, Error> {
         self.call(self.route(Method::GET, &["usage"]).query(period))
     }
+
+    /// The same by `owner`, `group`, `gpu` or `label:KEY`.
+    pub fn usage_by(&self, period: &Period, by: &str) -> Result<Usage, Error> {
+        self.call(self.route(Method::GET, &["usage"]).query(period).query(&[("by", by)]))
+    }
 }

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, anyhow};
 use toml::de::{DeTable, DeValue};
 
 pub(crate) use sections::{ApiClient, Cgroups, Config, Gpus, Limit, Scheduler, Tls};
-pub(crate) use values::{CgroupName, DeclaredGpu, QueueOrder, TokenDigest, VersionChoice};
+pub(crate) use values::{CgroupName, DeclaredGpu, IdleAction, QueueOrder, TokenDigest, VersionChoice};
 
 pub(crate) const DEFAULT_PATH: &str = "/etc/gpufence/config.toml";
 
@@ -100,6 +100,9 @@ impl Config {
             if self.users.limits[..n].iter().any(|other| (&other.user, &other.group) == (&limit.user, &limit.group)) {
                 return found(&key, "an earlier entry is for the same user or group; join the two".into());
             }
+        }
+        if self.idle.action == IdleAction::Release && self.idle.after_seconds.is_none() {
+            return found("idle.action", "no job is ever idle without idle.after_seconds; set that too".into());
         }
         let mut seen = BTreeSet::new();
         for device in self.gpus.devices.iter().flatten().flat_map(|gpu| &gpu.0) {

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::values::{self, CgroupName, ClientRole, DeclaredGpu, HttpUrl, QueueOrder, TokenDigest, VersionChoice};
+use super::values::{
+    self, CgroupName, ClientRole, DeclaredGpu, HttpUrl, IdleAction, QueueOrder, TokenDigest, VersionChoice,
+};
 use crate::model::{DEFAULT_SOCKET, DeviceNumber};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -23,6 +25,7 @@ pub(crate) struct Config {
     pub cgroups: Cgroups,
     pub users: Users,
     pub queue: Queue,
+    pub idle: Idle,
     pub launch: Launch,
     pub scheduler: Scheduler,
     pub cdi: Cdi,
@@ -40,6 +43,7 @@ impl Default for Config {
             cgroups: Cgroups::default(),
             users: Users::default(),
             queue: Queue::default(),
+            idle: Idle::default(),
             launch: Launch::default(),
             scheduler: Scheduler::default(),
             cdi: Cdi::default(),
@@ -73,6 +77,7 @@ pub(crate) struct Api {
     pub allow_plaintext: bool,
     pub anonymous_read: bool,
     pub clients: Vec<ApiClient>,
+    pub metrics_labels: Vec<String>,
 }
 
 impl Api {
@@ -114,6 +119,7 @@ pub(crate) struct Gpus {
     pub ignore_holders: Vec<String>,
     pub ignore_xids: Vec<u64>,
     pub fatal_xids: Vec<u64>,
+    pub hard_memory_limits: bool,
     /// Set by `serve --simulate`.
     #[serde(skip)]
     pub simulate: Option<u32>,
@@ -135,6 +141,7 @@ impl Default for Gpus {
             ignore_holders: vec!["nvidia-persistenced".into(), "Xorg".into()],
             ignore_xids: Vec::new(),
             fatal_xids: Vec::new(),
+            hard_memory_limits: true,
             simulate: None,
         }
     }
@@ -225,6 +232,22 @@ impl Default for Queue {
             backfill: false,
             half_life_seconds: const { NonZeroU64::new(7 * 24 * 3600).unwrap() },
         }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Idle {
+    pub after_seconds: Option<NonZeroU32>,
+    #[serde(deserialize_with = "values::percent")]
+    pub below_percent: u32,
+    pub action: IdleAction,
+    pub exempt: Vec<String>,
+}
+
+impl Default for Idle {
+    fn default() -> Self {
+        Self { after_seconds: None, below_percent: 5, action: IdleAction::Warn, exempt: Vec::new() }
     }
 }
 

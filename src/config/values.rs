@@ -75,6 +75,24 @@ impl FromStr for QueueOrder {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, DeserializeFromStr)]
+pub(crate) enum IdleAction {
+    Warn,
+    Release,
+}
+
+impl FromStr for IdleAction {
+    type Err = InvalidName;
+
+    fn from_str(text: &str) -> Result<Self, InvalidName> {
+        match text.to_ascii_lowercase().as_str() {
+            "warn" => Ok(Self::Warn),
+            "release" => Ok(Self::Release),
+            _ => Err(InvalidName::new(text, "an action: warn or release")),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, DeserializeFromStr)]
 pub(crate) enum VersionChoice {
     Auto,
     V1,

@@ -5,12 +5,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use super::{Findings, Running, listed, warnings};
-use crate::config::Gpus;
+use crate::config::{Config, Gpus};
+use crate::fence::trial::HostCgroups;
 use crate::gpu::{Hardware, device_at};
 use crate::model::{DeviceNumber, Discovery, SIMULATED_MAJOR, WithheldReason};
 use crate::wire::{Gpu, word};
 
-pub(super) fn check(findings: &mut Findings, settings: &Gpus, agent: Option<&Running>) -> Discovery {
+pub(super) fn check(findings: &mut Findings, config: &Config, agent: Option<&Running>) -> Discovery {
+    let settings = &config.gpus;
     let hardware = match Hardware::new(settings) {
         Ok(hardware) => hardware,
         Err(error) => {
@@ -21,6 +23,8 @@ pub(super) fn check(findings: &mut Findings, settings: &Gpus, agent: Option<&Run
     // An agent knows better than a guarded login can, and may have let go of the driver for an upgrade.
     hardware.hold_driver(agent.is_none());
     let mut discovery = hardware.discover();
+    let controllers = HostCgroups::find(&config.cgroups).map(|cgroups| cgroups.gpu_memory_controllers());
+    discovery.hard_limits = hardware.hard_limits(&discovery.gpus, &controllers.unwrap_or_default());
     let mut nodes: Vec<&Vec<DeviceNumber>> = discovery.gpus.iter().map(|gpu| &gpu.devices).collect();
     match agent {
         Some(agent) => {

@@ -1,4 +1,5 @@
-//! Checks of a host. They take none of the agent's locks, and change nothing that it owns.
+//! Checks of a host. They take none of the agent's locks, and change nothing that it owns: the proof of
+//! a hard limit asks it for a share, as any caller would.
 
 mod access;
 mod fences;
@@ -6,6 +7,7 @@ mod hardware;
 mod limits;
 mod logins;
 pub(crate) mod report;
+mod shares;
 mod systemd;
 mod warnings;
 
@@ -18,6 +20,7 @@ use serde::Serialize;
 use crate::client::Client;
 use crate::config::Config;
 use crate::wire::{Gpu, Node};
+pub(crate) use shares::try_gpu_memory;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -78,8 +81,9 @@ pub(crate) fn examine(file: Option<&Path>, read_credentials: ReadCredentials) ->
     let mut findings = Findings::default();
     if let Some(settings) = access::settings(&mut findings, file, read_credentials) {
         let agent = agent(&mut findings, &settings);
-        let inventory = hardware::check(&mut findings, &settings.gpus, agent.as_ref());
+        let inventory = hardware::check(&mut findings, &settings, agent.as_ref());
         fences::check(&mut findings, &settings.cgroups, &inventory, agent.as_ref());
+        shares::check(&mut findings, &settings, &inventory, agent.as_ref());
         systemd::check(&mut findings);
         limits::check(&mut findings, &settings);
         access::api(&mut findings, &settings);

@@ -40,6 +40,7 @@ pub(super) fn explain(findings: &mut Findings, warnings: &[Warning]) {
             "store_row_damaged" => ("agent", Warn, "check the queue and the cordons; a restart clears this warning"),
             "reload_failed" => ("settings", Warn, "correct the settings, and run `systemctl reload gpufence`"),
             "limits_unmatched" => ("settings", Warn, "check the name with `getent passwd` or `getent group`"),
+            "gpu_memory_limit_failed" => ("shares", Warn, "look for the driver's errors in `dmesg`; the agent retries"),
             "guard_missing" => ("logins", Warn, "check the name in cgroups.guard"),
             "cdi_failed" => ("agent", Warn, "make room in cdi.spec_dir and let root write there; the agent retries"),
             "repair_failed" | "guard_failed" => ("agent", Fail, SEE_THE_LOG),

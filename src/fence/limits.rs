@@ -151,7 +151,7 @@ fn ceiling(layer: Layer, folder: &Path, v2: bool, cpus: Option<f64>) -> Result<(
 }
 
 /// Hands a v2 controller down from the mount to the hierarchy's children. False if the mount lacks it.
-fn enable(controller: &str, mount: &Path, hierarchy: &Path) -> Result<bool> {
+pub(super) fn enable(controller: &str, mount: &Path, hierarchy: &Path) -> Result<bool> {
     let read = |file: PathBuf| fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()));
     let lists = |file: PathBuf| read(file).map(|text| text.split_whitespace().any(|name| name == controller));
     if !lists(mount.join("cgroup.controllers"))? {

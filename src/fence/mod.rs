@@ -3,6 +3,7 @@
 //! A [`Fence`] is what depends on the settings. The free functions need only a [`Cgroup`], so they
 //! work on an allocation that was made under other settings.
 
+mod gpu_memory;
 mod guard;
 mod hierarchy;
 mod label;

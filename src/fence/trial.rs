@@ -12,7 +12,9 @@ use super::mounts::Mounts;
 use super::v1::rules::OPEN;
 use super::{Action, device_fence, enforce, opens, remove};
 use crate::config::{CgroupName, Cgroups};
-use crate::model::{Cgroup, CgroupVersion, DeviceClasses, DeviceNumber, DevicePolicy, SIMULATED_MAJOR};
+use crate::model::{
+    Cgroup, CgroupVersion, DeviceClasses, DeviceNumber, DevicePolicy, GpuMemoryControllers, SIMULATED_MAJOR,
+};
 
 const DEV_NULL: DeviceNumber = DeviceNumber::new(1, 3);
 /// They stand in for GPUs on a host that has too few for a trial.
@@ -53,6 +55,10 @@ impl HostCgroups {
 
     pub(crate) fn is_enforcing(&self) -> bool {
         self.mounts.layer == Layer::Kernel
+    }
+
+    pub(crate) fn gpu_memory_controllers(&self) -> GpuMemoryControllers {
+        self.mounts.gpu_memory_controllers()
     }
 
     /// Which of the cpu and memory controllers are not to be had.

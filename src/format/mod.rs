@@ -10,10 +10,12 @@ mod record;
 mod record_v1;
 #[cfg(test)]
 pub(crate) mod tests;
+mod usage;
 
 use anyhow::{Result, ensure};
 
 pub(crate) use launch::{launch_from_json, launch_to_json};
+pub(crate) use usage::{hold_from_json, hold_to_json};
 
 use crate::model::{Inventory, OwnerKey, ProcessId, Record};
 
@@ -33,10 +35,12 @@ pub(crate) fn record_from_json(format: u8, json: &[u8]) -> Result<Record> {
 }
 
 /// For a label. JSON would not do: its escapes can take the largest request past the 64 KiB of an
-/// extended attribute. The members' former cgroups might not fit either, and stay out.
+/// extended attribute. The members' former cgroups might not fit either, and stay out. So does the idle time,
+/// since a label is not written again when the job goes back to work.
 pub(crate) fn record_to_cbor(record: &Record) -> Result<Vec<u8>> {
     let (mut stored, mut bytes) = (record::Record::from(record), Vec::new());
     stored.members.clear();
+    stored.measured.idle_for = None;
     ciborium::into_writer(&stored, &mut bytes)?;
     Ok(bytes)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::ops::Not;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::all;
-use crate::model::{self, AllocationId, CgroupVersion, DeviceNumber, GpuId, Vendor};
+use crate::model::{self, AllocationId, CgroupVersion, DeviceNumber, GpuId, HardLimit, Vendor};
 
 /// Somebody else may have given a cgroup a name that is not UTF-8.
 #[derive(Serialize, Deserialize)]
@@ -76,6 +77,10 @@ pub(super) struct Request {
     after: Vec<AllocationId>,
     priority: Option<i32>,
     array: Option<Array>,
+    #[serde(skip_serializing_if = "Not::not")]
+    preemptible: bool,
+    #[serde(skip_serializing_if = "Not::not")]
+    requeue: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -120,6 +125,8 @@ macro_rules! convert_request {
                     after: request.after,
                     priority: request.priority,
                     array: request.array.map(Into::into),
+                    preemptible: request.preemptible,
+                    requeue: request.requeue,
                     $($unstored: None,)*
                 }
             }
@@ -174,18 +181,20 @@ pub(super) struct Grant {
     vendor: Vendor,
     devices: Vec<DeviceNumber>,
     fraction: f64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    hard_limit: Option<HardLimit>,
 }
 
 impl From<&model::Grant> for Grant {
     fn from(grant: &model::Grant) -> Self {
-        let model::Grant { id, uuid, index, vendor, devices, fraction } = grant.clone();
-        Self { id, uuid, index, vendor, devices, fraction }
+        let model::Grant { id, uuid, index, vendor, devices, fraction, hard_limit } = grant.clone();
+        Self { id, uuid, index, vendor, devices, fraction, hard_limit }
     }
 }
 
 impl From<Grant> for model::Grant {
-    fn from(Grant { id, uuid, index, vendor, devices, fraction }: Grant) -> Self {
-        Self { id, uuid, index, vendor, devices, fraction }
+    fn from(Grant { id, uuid, index, vendor, devices, fraction, hard_limit }: Grant) -> Self {
+        Self { id, uuid, index, vendor, devices, fraction, hard_limit }
     }
 }
 

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::all;
 use super::parts::{Cgroup, Grant, Launched, Member, Moment, Process, Request};
+use super::usage::Measured;
 use crate::model::{self, AllocationId, GpuId, Origin, ReleaseReason};
 
 #[derive(Serialize, Deserialize)]
@@ -27,6 +28,8 @@ pub(super) struct Record {
     pub lease_ends: Option<Moment>,
     #[serde(default)]
     pub job: Job,
+    #[serde(default, skip_serializing_if = "Measured::is_empty")]
+    pub measured: Measured,
     pub state: State,
 }
 
@@ -40,6 +43,12 @@ pub(super) struct Job {
     /// The digest of its launch, and the uid that it runs as.
     submitted: Option<(String, u32)>,
     is_warned: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    promised: Vec<GpuId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retry_of: Option<AllocationId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retry: Option<AllocationId>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -122,7 +131,11 @@ impl From<&model::Record> for Record {
                 command: record.command.clone(),
                 submitted: record.submitted.clone().map(|submitted| (submitted.digest, submitted.uid)),
                 is_warned: record.is_warned,
+                promised: record.promised.clone(),
+                retry_of: record.retry_of.clone(),
+                retry: record.retry.clone(),
             },
+            measured: (&record.measured).into(),
             state: (&record.state).into(),
         }
     }
@@ -154,6 +167,10 @@ impl From<Record> for model::Record {
             command: record.job.command,
             submitted: record.job.submitted.map(|(digest, uid)| model::Submitted { digest, uid }),
             is_warned: record.job.is_warned,
+            promised: record.job.promised,
+            retry_of: record.job.retry_of,
+            retry: record.job.retry,
+            measured: record.measured.into(),
             state: record.state.into(),
         }
     }

@@ -112,6 +112,7 @@ impl Record {
             time_limit: self.time_limit,
             lease_ends: self.lease_ends,
             job: Default::default(),
+            measured: Default::default(),
             state,
         })
     }

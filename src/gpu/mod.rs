@@ -11,10 +11,12 @@
 
 mod amd;
 mod capture;
+pub(crate) mod cuda;
 mod declared;
 mod discovery;
 mod drm;
 mod found;
+mod hard_limits;
 mod health;
 mod holders;
 mod host;

@@ -24,6 +24,11 @@ pub(super) fn read(device: &Path, whole: bool) -> Reading {
     Reading {
         utilization_percent: whole.then(|| host::value(device.join("gpu_busy_percent"))).flatten(),
         memory_used_mib: whole.then(|| host::value(device.join("mem_info_vram_used"))).flatten().map(super::mib),
+        energy_millijoules: monitor
+            .as_ref()
+            .filter(|_| whole)
+            .and_then(|monitor| host::value::<u64>(monitor.join("energy1_input")))
+            .map(|microjoules| microjoules / 1000),
         temperature_celsius: ["temp1", "temp2"].into_iter().find_map(sensor),
         drives_display: drives_display(device),
         ..Reading::default()

@@ -62,8 +62,6 @@ impl Ledger {
                 if failed_dependency.is_some() {
                     self.begin_release_because(id, ReleaseReason::DependencyFailed, None, failed_dependency);
                 }
-                // It may have taken the place of one whose claim kept others back.
-                self.queue_may_move |= self.node.policy.backfill;
                 self.store_then(id, AfterStoring::AnswerQueued);
             }
         }
@@ -119,7 +117,11 @@ impl Ledger {
 
     pub(super) fn answer_queued(&mut self, id: &AllocationId, stored: Result<(), Refusal>) {
         match stored {
-            Ok(()) => self.answer(id, true),
+            Ok(()) => {
+                // It may have taken the place of one whose claim kept others back, or others may have to end for it.
+                self.queue_may_move |= self.node.policy.backfill || self.can_end_any();
+                self.answer(id, true);
+            }
             Err(refusal) => {
                 self.node.records.delete(id);
                 self.refuse(id, refusal);
@@ -133,13 +135,19 @@ impl Ledger {
             .unmatched()
             .map(|entry| format!("{} {:?}", if entry.is_group { "group" } else { "user" }, entry.name))
             .collect();
-        let problem =
-            format!("users.limits names the {}, which the name service does not know", unmatched.join(" and the "));
+        let problem = format!(
+            "users.limits or idle.exempt names the {}, which the name service does not know",
+            unmatched.join(" and the ")
+        );
         self.report(
             Subject::Node("settings"),
             "limits_unmatched",
             if unmatched.is_empty() { Ok(()) } else { Err(problem) },
         );
+        // A warning that spoke of no end is no notice of one.
+        if policy.idle.releases != self.node.policy.idle.releases {
+            self.idle_warnings.clear();
+        }
         (self.node.policy, self.queue_may_move) = (Arc::new(policy), true);
     }
 }

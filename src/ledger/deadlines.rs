@@ -32,7 +32,9 @@ impl Ledger {
         if let Some(jump) = now.jump_since(last) {
             self.update_all(|record| {
                 if let Some(at) = record.granted_at_mut().filter(|at| now.jump_since(**at).is_some()) {
-                    at.wall = at.wall.checked_add(jump).unwrap_or(now.wall);
+                    let moved = |time: jiff::Timestamp| time.checked_add(jump).unwrap_or(now.wall);
+                    at.wall = moved(at.wall);
+                    record.measured.counted_until = record.measured.counted_until.map(moved);
                 }
             });
         }

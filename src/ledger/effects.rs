@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::{Failure, Ticket};
 use crate::model::{
-    AllocationId, Attached, Cgroup, Fault, Gpu, GpuId, Inventory, KnownGpu, Launch, OwnerKey, PastUse, ProcessId,
+    AllocationId, Attached, Cgroup, Fault, Gpu, GpuId, Hold, Inventory, KnownGpu, Launch, OwnerKey, PastUse, ProcessId,
     Record, Refusal, Reservation, Warning,
 };
 
@@ -27,6 +27,8 @@ pub(crate) enum Task {
     Check,
     /// Make its cgroup, with fence and limits, read the fence back, and label it if processes are to join.
     Make,
+    /// *Slow.* Set the hard limits of its share, and read them back.
+    LimitGpuMemory,
     /// *Slow* if there are any.
     JoinMembers,
     /// Put its members back, and remove its cgroup.
@@ -81,6 +83,8 @@ pub(crate) enum HostEffect {
     RemoveCgroup(Cgroup),
     /// Compare an allocation's cgroups with its record, and restore their device rules.
     Repair(Arc<Record>),
+    /// *Slow.* The same for the hard limits of its share.
+    RepairGpuMemory(Arc<Record>),
     RepairGuard(PathBuf),
     /// Bring the CPU limits into line with the settings.
     LimitCpus,
@@ -130,6 +134,9 @@ pub(crate) struct Batch {
     /// An id without a record is deleted.
     pub records: Vec<(AllocationId, Option<Arc<Record>>)>,
     pub launches: Vec<(AllocationId, Arc<Launch>)>,
+    /// The second of each pair gets the launch of the first.
+    pub retries: Vec<(AllocationId, AllocationId)>,
+    pub holds: Vec<Hold>,
     pub past_use: Vec<(OwnerKey, PastUse)>,
     pub inventory: Option<Arc<Inventory>>,
 }

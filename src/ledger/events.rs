@@ -51,6 +51,8 @@ pub(crate) enum Event {
     Pruned(Result<Vec<AllocationId>, Failure>),
     CgroupsListed(Listing, Result<Vec<UnknownCgroup>, Failure>),
     Repaired(AllocationId, Findings),
+    /// True if a hard limit differed, and has been put right.
+    GpuMemoryChecked(AllocationId, Result<bool, Failure>),
     GuardChecked(PathBuf, Result<GuardState, Failure>),
     /// The uids of those names that have one.
     UsersLookedUp(Vec<(Arc<str>, u32)>),
@@ -193,6 +195,7 @@ pub(crate) enum Outcome {
     /// The members that still live, and where each is now.
     Checked(Result<Vec<Member>, Refusal>),
     Made(Result<(), Refusal>),
+    GpuMemoryLimited(Result<(), Refusal>),
     MembersJoined(Result<(), Refusal>),
     /// False if a process has stayed behind in the cgroup.
     Undone(Result<bool, Failure>),

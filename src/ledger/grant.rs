@@ -2,7 +2,7 @@
 //!
 //! 1. Take the GPUs, and check that the cgroup's name is free.
 //! 2. Store the intent, so that recovery can undo the rest.
-//! 3. Make the cgroup, fence it, and read the fence back.
+//! 3. Make the cgroup, fence it, and read the fence back. The same for the hard limits of a share.
 //! 4. Label it, and move the processes in.
 //! 5. Label and store it as active, and only then answer.
 
@@ -15,7 +15,11 @@ impl Ledger {
     pub(super) fn prepare(&mut self, record: Record, gpus: Vec<Grant>, was_queued: bool) {
         let (id, cgroup) = (record.id.clone(), self.node.settings.cgroups.plan(&record.id, &record.request));
         let resources = Resources { gpus, cgroup, had_processes: false, launch: None };
-        self.node.records.put(Record { state: State::Preparing { resources, was_queued }, ..record });
+        self.node.records.put(Record {
+            state: State::Preparing { resources, was_queued },
+            promised: Vec::new(),
+            ..record
+        });
         self.work_on(&id).step = Step::Checking;
         self.start_task(&id, Task::Check);
     }
@@ -39,6 +43,13 @@ impl Ledger {
         match stored {
             Ok(()) => self.start_task(id, Task::Make),
             Err(refusal) => self.give_up(id, refusal),
+        }
+    }
+
+    pub(super) fn limit_gpu_memory(&mut self, id: &AllocationId, made: Result<(), Refusal>) {
+        match made.is_ok() && self.node.record(id).is_some_and(|record| record.has_hard_limits()) {
+            true => self.start_task(id, Task::LimitGpuMemory),
+            false => self.join_members(id, made),
         }
     }
 
@@ -76,6 +87,8 @@ impl Ledger {
             return self.undo(id, Some(refusal));
         }
         self.answer(id, true);
+        // Only now can it be preempted.
+        self.queue_may_move |= self.node.record(id).is_some_and(|record| record.request.preemptible);
         if self.is_shutting_down {
             self.end_for_shutdown(id);
         }

@@ -15,12 +15,13 @@
 //! | File | Has the rules of |
 //! |---|---|
 //! | `calls`, `permit` | Whose turn it is on an allocation, and who may do what |
-//! | `admit`, `queue/` | New requests; the order of the queue, limits, dependencies and reservations |
+//! | `admit`, `queue/` | New requests; the order of the queue, limits, dependencies, reservations and preemption |
 //! | `grant` | From preparing to active, and undoing that |
 //! | `join`, `attach`, `launch` | Adding to an active allocation |
 //! | `change` | A new time limit or priority, and signals |
 //! | `release`, `watches` | From active to released |
 //! | `deadlines` | Leases, time limits and the clock |
+//! | `measure`, `idle` | What the readings show of each allocation, and when it counts as idle |
 //! | `storage` | What is labelled and stored, and when |
 //! | `recovery`, `repair` | Making records and kernel agree, at the start and ever after |
 //! | `gpus/` | Which GPUs there are, which are fit, and which a request gets |
@@ -34,8 +35,10 @@ mod effects;
 mod events;
 mod gpus;
 mod grant;
+mod idle;
 mod join;
 mod launch;
+mod measure;
 mod node;
 mod owners;
 mod permit;
@@ -78,6 +81,10 @@ pub(crate) struct Ledger {
     storage: storage::Storage,
     recovery: recovery::Recovery,
     polling: gpus::Polling,
+    /// The uptime at which the last round of readings came.
+    last_round: Option<Duration>,
+    /// The uptime at which each idle job was warned.
+    idle_warnings: BTreeMap<AllocationId, Duration>,
     /// Something has happened that may let a queued allocation start.
     queue_may_move: bool,
     is_looking_up_users: bool,
@@ -97,6 +104,8 @@ impl Ledger {
             storage: storage::Storage::default(),
             recovery: recovery::Recovery::default(),
             polling: gpus::Polling::default(),
+            last_round: None,
+            idle_warnings: BTreeMap::new(),
             queue_may_move: false,
             is_looking_up_users: false,
             is_shutting_down: false,
@@ -138,6 +147,7 @@ impl Ledger {
             Event::Pruned(ids) => self.take_pruned(ids),
             Event::CgroupsListed(purpose, found) => self.take_listing(purpose, found),
             Event::Repaired(id, findings) => self.take_findings(&id, findings),
+            Event::GpuMemoryChecked(id, outcome) => self.take_gpu_memory_outcome(&id, outcome),
             Event::GuardChecked(guard, outcome) => self.take_guard_outcome(guard, outcome),
             Event::UsersLookedUp(users) => self.take_uids(users),
             Event::Reported { subject, code, outcome } => drop(self.report(subject, code, outcome)),
@@ -156,7 +166,8 @@ impl Ledger {
     fn take_outcome(&mut self, id: &AllocationId, outcome: Outcome) {
         match outcome {
             Outcome::Checked(members) => self.store_intent(id, members),
-            Outcome::Made(made) => self.join_members(id, made),
+            Outcome::Made(made) => self.limit_gpu_memory(id, made),
+            Outcome::GpuMemoryLimited(limited) => self.join_members(id, limited),
             Outcome::MembersJoined(joined) => self.activate(id, joined),
             Outcome::Undone(is_gone) => self.finish_undo(id, is_gone),
 

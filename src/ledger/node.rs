@@ -24,6 +24,8 @@ pub(crate) struct Settings {
     pub memory_mib: u64,
     /// Between SIGTERM and SIGKILL, when the agent ends a job of its own accord.
     pub grace: Duration,
+    /// Between two rounds of readings.
+    pub poll_interval: Duration,
     pub may_launch: bool,
     pub gpus: GpuSettings,
     pub cgroups: CgroupLayout,
@@ -114,6 +116,11 @@ impl NodeState {
     /// Those that have their GPUs.
     pub(crate) fn holding(&self) -> impl Iterator<Item = &Record> {
         self.arrivals(None, true).map(AsRef::as_ref)
+    }
+
+    /// Those in the queue to whom GPUs have been promised.
+    pub(super) fn promised(&self) -> impl Iterator<Item = &Record> {
+        self.records.promised.iter().filter_map(|id| self.record(id)).map(AsRef::as_ref)
     }
 
     pub(crate) fn policy(&self) -> &Policy {

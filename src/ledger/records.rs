@@ -8,13 +8,14 @@ use std::time::Duration;
 use imbl::{OrdMap, OrdSet};
 
 use super::queue::Lines;
-use crate::model::{AllocationId, GpuId, Owner, OwnerKey, Phase, Record, Resources};
+use crate::model::{AllocationId, GpuId, Measured, Owner, OwnerKey, Phase, Record, Resources};
 
 /// What one owner has that is not released.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Totals {
     pub waiting: usize,
     pub holding: usize,
+    /// Without those of preemptible jobs.
     pub gpus: usize,
 }
 
@@ -24,6 +25,8 @@ pub(super) struct Records {
     /// By serial.
     pub queue: OrdMap<u64, AllocationId>,
     pub lines: Lines,
+    /// Those in the queue to whom GPUs have been promised.
+    pub promised: OrdSet<AllocationId>,
     /// For each allocation, those that wait for its end.
     pub dependents: OrdMap<AllocationId, OrdSet<AllocationId>>,
     /// The live records by serial. Those that were restored from cgroups can share one.
@@ -72,6 +75,14 @@ impl Records {
     /// The same for what it holds, if it holds anything.
     pub(super) fn update_resources(&mut self, id: &AllocationId, change: impl FnOnce(&mut Resources)) {
         self.update(id, |record| record.resources_mut().map_or((), change));
+    }
+
+    /// No index depends on it, and it is no news. True if it differs, and so has to be saved.
+    pub(super) fn set_measured(&mut self, id: &AllocationId, measured: Measured) -> bool {
+        let Some(old) = self.by_id.get(id).filter(|old| old.measured != measured) else { return false };
+        let record = Arc::new(Record { measured, ..Record::clone(old) });
+        self.by_id.insert(id.clone(), record);
+        true
     }
 
     /// Has a record labelled and stored again, although it is the same.
@@ -138,10 +149,11 @@ impl Records {
         self.leases = self.leases.saturating_add_signed(sign * isize::from(record.lease_ends.is_some()));
         if let Some(owner) = &record.owner {
             let old = self.totals(Some(owner));
+            let counted_gpus = if record.request.preemptible { 0 } else { record.gpus().len() };
             let totals = Totals {
                 waiting: old.waiting.saturating_add_signed(sign * isize::from(is_queued)),
                 holding: old.holding.saturating_add_signed(sign * isize::from(!is_queued)),
-                gpus: old.gpus.saturating_add_signed(sign * record.gpus().len() as isize),
+                gpus: old.gpus.saturating_add_signed(sign * counted_gpus as isize),
             };
             list(&mut self.owners, &owner.key(), totals, totals != Totals::default());
         }
@@ -150,6 +162,7 @@ impl Records {
         }
         if is_queued {
             list(&mut self.queue, &record.serial, id.clone(), enter);
+            mark(&mut self.promised, id.clone(), enter && !record.promised.is_empty());
             return if enter { self.lines.enter(record) } else { self.lines.leave(record) };
         }
         mark(&mut self.holding, (record.serial, id.clone()), enter);

@@ -43,6 +43,8 @@ impl Ledger {
         match uids.and_then(|uids| if is_anothers { self.node.may_act_as(&call.caller, &uids) } else { Ok(()) }) {
             Ok(()) => {
                 self.begin_release_because(id, ReleaseReason::Requested, grace, Some(detail));
+                // Whoever cancels a job while it is being preempted does not want it run again.
+                self.node.records.update(id, |record| record.retry = record.released_at().and(record.retry.take()));
                 self.answer(id, false);
             }
             Err(refusal) => self.refuse(id, refusal),
@@ -211,7 +213,10 @@ impl Ledger {
         while let Some(id) = self.node.records.ended.pop() {
             let record = self.node.record(&id).cloned();
             if record.as_ref().is_none_or(|record| record.phase() == Phase::Released) {
-                record.iter().for_each(|record| self.charge(record));
+                if let Some(record) = &record {
+                    self.charge(record);
+                    self.queue_retry(record);
+                }
                 self.tell_dependents(&id, record.as_deref());
             }
         }

@@ -9,6 +9,8 @@ use super::{
 };
 use crate::model::{AllocationId, DeviceNumber, Origin, Phase, Record, ReleaseReason};
 
+const LIMIT_FAILED: &str = "gpu_memory_limit_failed";
+
 impl Ledger {
     /// The work of one interval. What has failed before is tried again, suspect or not.
     pub(super) fn take_suspects(&mut self, suspects: Suspects) {
@@ -43,8 +45,24 @@ impl Ledger {
         match (record.phase(), self.work.contains_key(id)) {
             // A crash has left it half made.
             (Phase::Preparing, false) => self.undo(id, None),
-            (Phase::Active | Phase::Releasing, _) => self.effects.push(Effect::Host(HostEffect::Repair(record))),
+            (Phase::Active | Phase::Releasing, _) => {
+                self.effects.extend(
+                    record.has_hard_limits().then(|| Effect::Host(HostEffect::RepairGpuMemory(record.clone()))),
+                );
+                self.effects.push(Effect::Host(HostEffect::Repair(record)));
+            }
             _ => {}
+        }
+    }
+
+    /// The job goes on whatever the outcome, and its share is still policed.
+    pub(super) fn take_gpu_memory_outcome(&mut self, id: &AllocationId, outcome: Result<bool, Failure>) {
+        let Some(cgroup) = self.node.record(id).filter(|record| record.is_fenced()).and_then(|it| it.cgroup()) else {
+            return;
+        };
+        let path = cgroup.path.clone();
+        if self.report(Subject::allocation(id), LIMIT_FAILED, outcome) == Some(true) {
+            self.note_repair("gpu_memory", Some(id), &path);
         }
     }
 
@@ -124,6 +142,14 @@ impl Ledger {
 }
 
 impl NodeState {
+    /// Whether all of its processes are known to be held to its share. Those in an attached cgroup are not.
+    pub(crate) fn enforces_gpu_memory(&self, record: &Record) -> bool {
+        record.has_hard_limits()
+            && record.gpus().iter().all(|grant| grant.hard_limit.is_some())
+            && record.cgroup().is_some_and(|cgroup| cgroup.attached.is_empty())
+            && !self.problems.contains_key(&(Subject::allocation(&record.id), LIMIT_FAILED))
+    }
+
     /// The indexes of the GPUs that an adopted cgroup can open and does not hold yet.
     pub(crate) fn unheld(&self, record: &Record, opens: &BTreeSet<DeviceNumber>) -> Vec<usize> {
         let gpus = self.inventory.gpus.iter().map(|known| &known.gpu).enumerate();

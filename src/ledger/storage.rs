@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::calls::Step;
 use super::{Batch, Effect, Failure, HostEffect, Ledger, Notice, StoreEffect, Subject};
-use crate::model::{AllocationId, Attached, Code, Inventory, Launch, OwnerKey, Phase, Refusal};
+use crate::model::{AllocationId, Attached, Code, Hold, Inventory, Launch, OwnerKey, Phase, Refusal};
 
 /// So many released records stay in the ledger for a moment, for callers who wait for them.
 const KEPT_RELEASED: usize = 64;
@@ -21,9 +21,11 @@ pub(super) struct Storage {
     /// The last write succeeded. Otherwise only a grant, a launch or the next interval tries again.
     pub is_working: bool,
     must_try: bool,
-    unsaved: BTreeSet<AllocationId>,
+    pub unsaved: BTreeSet<AllocationId>,
     /// Each goes with its record.
     pub unsaved_launches: BTreeMap<AllocationId, Arc<Launch>>,
+    pub unsaved_retries: Vec<(AllocationId, AllocationId)>,
+    pub unsaved_holds: Vec<Hold>,
     pub unsaved_use: BTreeSet<OwnerKey>,
     saved_inventory: Option<Arc<Inventory>>,
     /// Released and saved, the oldest first.
@@ -88,7 +90,10 @@ impl Ledger {
         let past_use =
             std::mem::take(&mut storage.unsaved_use).into_iter().map(|owner| (owner.clone(), node.past_use[&owner]));
         let (past_use, inventory) = (past_use.collect(), (!is_saved).then(|| node.inventory.clone()));
-        (!records.is_empty() || !is_saved).then_some(Batch { records, launches, past_use, inventory })
+        let (retries, holds) =
+            (std::mem::take(&mut storage.unsaved_retries), std::mem::take(&mut storage.unsaved_holds));
+        let is_needed = !records.is_empty() || !retries.is_empty() || !is_saved;
+        is_needed.then_some(Batch { records, launches, retries, holds, past_use, inventory })
     }
 
     pub(super) fn take_label_outcome(&mut self, id: &AllocationId, outcome: Result<(), Failure>) {
@@ -108,6 +113,8 @@ impl Ledger {
         if saved.is_err() {
             self.storage.unsaved.extend(batch.records.iter().map(|(id, _)| id.clone()));
             self.storage.unsaved_launches.extend(batch.launches);
+            self.storage.unsaved_retries.extend(batch.retries);
+            self.storage.unsaved_holds.extend(batch.holds);
             self.storage.unsaved_use.extend(batch.past_use.into_iter().map(|(owner, _)| owner));
             // So the next try has something to write, and its success means that the store works.
             self.storage.saved_inventory = None;

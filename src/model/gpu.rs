@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{DeviceClasses, DeviceNumber, GpuId, PciAddress, Remedy};
+use super::{DeviceClasses, DeviceNumber, GpuId, HardLimitSupport, PciAddress, Remedy};
 
 /// Who made a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -104,6 +104,8 @@ pub(crate) struct Discovery {
     pub shared_devices: BTreeSet<DeviceNumber>,
     pub classes: DeviceClasses,
     pub links: Links,
+    /// The agent fills it in, since it depends on the cgroups too.
+    pub hard_limits: BTreeMap<GpuId, HardLimitSupport>,
     /// Of NVIDIA's driver.
     pub driver_version: Option<String>,
     pub warnings: Vec<Warning>,

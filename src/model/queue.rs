@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::Owner;
 
-/// The settings of `[queue]` and `[users]`. A reload replaces them.
+/// The settings of `[queue]`, `[users]` and `[idle]`. A reload replaces them.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Policy {
     pub is_fair: bool,
@@ -18,6 +18,18 @@ pub(crate) struct Policy {
     pub max_time: Option<Duration>,
     pub min_uid: u32,
     pub overrides: Vec<Override>,
+    pub idle: IdlePolicy,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct IdlePolicy {
+    /// `None` calls no job idle.
+    pub after: Option<Duration>,
+    pub below_percent: u32,
+    /// An idle job is ended when a waiting job can use its GPUs.
+    pub releases: bool,
+    /// Only their names and uids are set.
+    pub exempt: Vec<Override>,
 }
 
 /// One entry of `[[users.limits]]`.
@@ -65,7 +77,10 @@ impl Policy {
 
     /// The entries that apply to nobody, since the name service has no such user or group.
     pub(crate) fn unmatched(&self) -> impl Iterator<Item = &Override> {
-        self.overrides.iter().filter(|entry| entry.number.is_none() && !entry.name.starts_with("client:"))
+        self.overrides
+            .iter()
+            .chain(&self.idle.exempt)
+            .filter(|entry| entry.number.is_none() && !entry.name.starts_with("client:"))
     }
 }
 

@@ -11,6 +11,8 @@ pub(crate) type Readings = BTreeMap<GpuId, Reading>;
 pub(crate) struct Reading {
     pub utilization_percent: Option<u32>,
     pub memory_used_mib: Option<u64>,
+    /// A counter, which starts again when the driver is loaded.
+    pub energy_millijoules: Option<u64>,
     pub temperature_celsius: Option<u32>,
     pub slowdown_celsius: Option<u32>,
     pub shutdown_celsius: Option<u32>,

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    AllocationId, Cgroup, DeviceClasses, DeviceNumber, DevicePolicy, GpuId, Now, Owner, Request, Vendor, words,
+    AllocationId, Cgroup, DeviceClasses, DeviceNumber, DevicePolicy, GpuId, HardLimit, Measured, Now, Owner, Request,
+    Vendor, words,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -45,6 +46,14 @@ pub(crate) struct Record {
     pub submitted: Option<Submitted>,
     /// It has been told that its time is nearly up.
     pub is_warned: bool,
+    /// While it is queued: the GPUs that are being freed for it, and that nobody else gets.
+    pub promised: Vec<GpuId>,
+    /// The preempted allocation whose command it runs again.
+    pub retry_of: Option<AllocationId>,
+    /// The allocation that runs its command again, once it has been preempted and is released.
+    pub retry: Option<AllocationId>,
+    /// A change to this alone is saved, but is neither labelled nor announced.
+    pub measured: Measured,
     pub state: State,
 }
 
@@ -145,6 +154,8 @@ pub(crate) struct Grant {
     pub devices: Vec<DeviceNumber>,
     /// How much of the GPU, for usage: 1, or a share's part of its memory.
     pub fraction: f64,
+    /// What holds a share to its size on this GPU. Without one, it is only policed.
+    pub hard_limit: Option<HardLimit>,
 }
 
 /// One process, told from a later one with the same pid by its start time.
@@ -211,6 +222,10 @@ pub enum ReleaseReason {
     LaunchFailed,
     /// An administrator drained its GPU or the node.
     Drained,
+    /// It left its GPUs idle while another job waited for them.
+    Idle,
+    /// It was preemptible, and an ordinary job needed its GPUs.
+    Preempted,
     /// A reason from a later release.
     #[serde(other)]
     Other,
@@ -239,6 +254,10 @@ impl Record {
             command: None,
             submitted: None,
             is_warned: false,
+            promised: Vec::new(),
+            retry_of: None,
+            retry: None,
+            measured: Measured::default(),
             state: State::Queued,
         }
     }
@@ -367,6 +386,15 @@ impl Record {
 
     pub(crate) fn exit_code(&self) -> Option<i32> {
         if let State::Released { exit_code, .. } = self.state { exit_code } else { None }
+    }
+
+    /// The allocation that runs its command again, or will.
+    pub(crate) fn retried_as(&self) -> Option<&AllocationId> {
+        self.retry.as_ref().filter(|_| self.release_reason() == Some(ReleaseReason::Preempted))
+    }
+
+    pub(crate) fn has_hard_limits(&self) -> bool {
+        self.gpus().iter().any(|grant| grant.hard_limit.is_some())
     }
 
     /// Its GPUs are taken.

@@ -79,6 +79,12 @@ pub struct Request {
     pub priority: Option<i32>,
     /// The array of jobs that it is one of.
     pub array: Option<Array>,
+    /// It counts against no limit on GPUs, and is ended when an ordinary job needs those that it has.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub preemptible: bool,
+    /// With `preemptible` and `launch`: once preempted, the command is queued again as a new allocation.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub requeue: bool,
 }
 
 /// Jobs that one owner has submitted together.
@@ -142,6 +148,12 @@ impl Request {
             .any(|name| name.is_empty() || name.len() > MAX_NAME_BYTES)
         {
             return invalid(format!("name, and the id of an array, must have 1 to {MAX_NAME_BYTES} bytes"));
+        }
+        let names_processes = !self.pids.is_empty() || self.tied_to_pid.is_some();
+        if self.requeue && (!self.preemptible || self.launch.is_none() || names_processes) {
+            return invalid(
+                "requeue is for a preemptible request with a launch, and without pids or tied_to_pid".into(),
+            );
         }
         if self.array.as_ref().is_some_and(|array| array.max_running == Some(0)) {
             return invalid("max_running of an array must be above 0".into());

@@ -22,3 +22,12 @@ pub(crate) fn for_terminal(text: &str) -> String {
     };
     text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
+
+/// As in `300 MiB`, `1.5 GiB` or `80 GiB`.
+pub(crate) fn size(mib: u64) -> String {
+    match mib {
+        ..1024 => format!("{mib} MiB"),
+        1024..10_240 => format!("{} GiB", (mib as f64 / 102.4).round() / 10.0),
+        _ => format!("{:.0} GiB", mib as f64 / 1024.0),
+    }
+}

@@ -1,5 +1,6 @@
 //! Processes: who they are, whether they still live, and signals to them.
 
+mod enter;
 mod exit;
 mod exit_code;
 pub(crate) mod launch;
@@ -23,6 +24,7 @@ use procfs::process::{Process, Stat, StatFlags, Status};
 use procfs::{FromBufRead, ProcError, ProcessCGroup, ProcessCGroups};
 
 use crate::model::{CgroupVersion, Code, ProcessId, Refusal};
+pub(crate) use enter::enter_cgroups;
 pub(crate) use exit::ended;
 pub(crate) use exit_code::ExitCodeReader;
 pub(crate) use list::all;

@@ -30,6 +30,7 @@ static KNOWN: Mutex<Known> = Mutex::new(Known {
     users: BTreeMap::new(),
     groups_of: BTreeMap::new(),
     gids: BTreeMap::new(),
+    group_names: BTreeMap::new(),
     display_lookups: BTreeMap::new(),
 });
 
@@ -39,6 +40,7 @@ struct Known {
     groups_of: BTreeMap<u32, Vec<u32>>,
     /// By the group's name.
     gids: BTreeMap<String, u32>,
+    group_names: BTreeMap<u32, String>,
     /// When each uid's name was last looked up for display.
     display_lookups: BTreeMap<u32, Instant>,
 }
@@ -118,6 +120,18 @@ pub(crate) fn user_name(uid: u32) -> String {
         }
     }
     known().users.get(&uid).map_or_else(|| uid.to_string(), |user| user.name.clone())
+}
+
+/// For display. Those that have no name, or none in time, are left out.
+pub(crate) fn group_names(mut gids: Vec<u32>) -> BTreeMap<u32, String> {
+    gids.retain(|gid| !known().group_names.contains_key(gid));
+    if !gids.is_empty() {
+        let found = gids.into_iter().filter_map(|gid| Some((gid, database::group_name(gid)?)));
+        THREADS.run_until(Instant::now() + DEADLINE, || {
+            found.for_each(|(gid, name)| drop(known().group_names.insert(gid, name)))
+        });
+    }
+    known().group_names.clone()
 }
 
 /// The uid of a user's name. `None` if there is no such user, or if the service gives no answer in time.

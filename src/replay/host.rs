@@ -29,6 +29,7 @@ impl Host {
             cpus: 1.0,
             memory_mib: 1,
             grace: Duration::ZERO,
+            poll_interval: Duration::ZERO,
             may_launch: false,
             gpus: GpuSettings { enabled: true, exclude: Vec::new(), include: Vec::new(), limit: None },
             cgroups: CgroupLayout {

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
 
-use super::{FILE, Hold, decode, file, released, usage};
+use super::{FILE, decode, file, released, usage};
 use crate::format;
-use crate::model::{AllocationId, Launch, Record};
+use crate::model::{AllocationId, Hold, Launch, Record};
 
 /// Each read has a connection of its own, so it always sees the file that is in place. That has an earlier
 /// format for as long as it cannot be written.
@@ -55,13 +55,9 @@ impl Archive {
         Ok(json.and_then(|json| format::launch_from_json(&json).ok()).filter(|launch| Some(&launch.digest()) == digest))
     }
 
-    /// Visits what released allocations held between two moments, given in microseconds.
-    pub(crate) fn holds(&self, since: i64, until: i64, mut visit: impl FnMut(Hold<'_>)) -> Result<()> {
-        let mut connection = self.connect()?;
-        // Folding moves holds from one table to the other.
-        let moment = connection.transaction()?;
-        usage::each(&moment, since, until, &mut visit)?;
-        usage::each_hour(&moment, since, until, visit)
+    /// Visits the stored usage between two moments, given in microseconds.
+    pub(crate) fn holds(&self, since: i64, until: i64, visit: impl FnMut(Hold)) -> Result<()> {
+        usage::each(&self.connect()?, since, until, visit)
     }
 
     fn connect(&self) -> Result<Connection> {

@@ -23,11 +23,10 @@ use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, params};
 
 use crate::format::{self, FORMAT};
-use crate::model::{AllocationId, Inventory, Launch, OwnerKey, PastUse, Record};
+use crate::model::{AllocationId, Hold, Inventory, Launch, OwnerKey, PastUse, Record};
 pub(crate) use archive::Archive;
 pub(crate) use file::NewerFormat;
 pub(crate) use load::Contents;
-pub(crate) use usage::Hold;
 
 const FILE: &str = "state.db";
 const DROP_LAUNCH: &str = "DELETE FROM launches WHERE id = ?1";
@@ -36,7 +35,7 @@ const MAX_RELEASED: i64 = 100_000;
 const HEADROOM: i64 = 100;
 /// Keeps one round of pruning short.
 const PRUNE_BATCH: i64 = 1000;
-/// Usage is exact for this many allocations, and by the hour for those before.
+/// Usage is exact for this many holds, and by the hour for those before.
 const MAX_HOLDS: i64 = 100_000;
 /// How often the store notes that the host is up. A reboot costs a job this much of its usage at most.
 const UPTIME_INTERVAL: Duration = Duration::from_secs(60);
@@ -47,6 +46,10 @@ pub(crate) struct Changes<'a> {
     /// An id without a record is deleted.
     pub records: &'a [(AllocationId, Option<Arc<Record>>)],
     pub launches: &'a [(AllocationId, Arc<Launch>)],
+    /// The second of each pair gets the launch of the first.
+    pub retries: &'a [(AllocationId, AllocationId)],
+    /// Those of allocations that go on. A record that is released brings its last.
+    pub holds: &'a [Hold],
     pub past_use: &'a [(OwnerKey, PastUse)],
     pub inventory: Option<&'a Inventory>,
 }
@@ -87,7 +90,7 @@ impl Store {
             connection
                 .query_row("SELECT count(*) FROM allocations WHERE released_at IS NOT NULL", [], |row| row.get(0))?;
         let (holds, last_up) = connection.query_row(
-            "SELECT (SELECT count(*) FROM holds), (SELECT coalesce(max(at), 0) FROM pulse)",
+            "SELECT (SELECT count(*) FROM usage), (SELECT coalesce(max(at), 0) FROM pulse)",
             [],
             |row| row.try_into(),
         )?;
@@ -124,9 +127,13 @@ impl Store {
         outcome
     }
 
-    fn write(&mut self, &Changes { records, launches, past_use, inventory }: &Changes<'_>) -> Result<()> {
+    fn write(
+        &mut self,
+        &Changes { records, launches, retries, holds, past_use, inventory }: &Changes<'_>,
+    ) -> Result<()> {
         let transaction = self.connection.transaction()?;
-        let (mut released, mut holds) = (0, 0);
+        let (mut released, mut added) = (0, holds.len() as i64);
+        holds.iter().try_for_each(|hold| usage::add(&transaction, hold))?;
         for (id, record) in records {
             let Some(record) = record else {
                 transaction.prepare_cached("DELETE FROM allocations WHERE id = ?1")?.execute([id.as_str()])?;
@@ -143,13 +150,17 @@ impl Store {
             let limit = if rebooted { self.last_up } else { Timestamp::MAX };
             if let Some(hold) = released_at.and_then(|_| Hold::of(record, limit)) {
                 usage::add(&transaction, &hold)?;
-                holds += 1;
+                added += 1;
             }
         }
         for (id, launch) in launches {
             transaction
                 .prepare_cached("REPLACE INTO launches VALUES (?1, ?2)")?
                 .execute([id.as_str(), &format::launch_to_json(launch)?])?;
+        }
+        for (preempted, retry) in retries {
+            let copy = "REPLACE INTO launches SELECT ?2, launch FROM launches WHERE id = ?1";
+            transaction.execute(copy, [preempted.as_str(), retry.as_str()])?;
         }
         for (owner, past) in past_use {
             let mut upsert = transaction.prepare_cached(
@@ -162,7 +173,7 @@ impl Store {
         }
         transaction.commit()?;
         self.released += released;
-        self.holds += holds;
+        self.holds += added;
         Ok(())
     }
 

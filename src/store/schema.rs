@@ -10,6 +10,13 @@ const TABLES: &str = "
     CREATE TABLE IF NOT EXISTS allocations (id TEXT PRIMARY KEY, released_at INTEGER, record TEXT NOT NULL) STRICT;
     CREATE INDEX IF NOT EXISTS allocations_by_release ON allocations (released_at) WHERE released_at IS NOT NULL;
     CREATE TABLE IF NOT EXISTS node (id INTEGER PRIMARY KEY CHECK (id = 1), stock TEXT NOT NULL) STRICT;
+    CREATE TABLE IF NOT EXISTS usage (
+        ended INTEGER, id TEXT, began INTEGER NOT NULL, hold TEXT NOT NULL, PRIMARY KEY (ended, id)
+    ) STRICT, WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS usage_by_hour (
+        began INTEGER, kind TEXT, hold TEXT NOT NULL, PRIMARY KEY (began, kind)
+    ) STRICT, WITHOUT ROWID;
+    -- Format 1 had its usage in these two. They are only read.
     CREATE TABLE IF NOT EXISTS holds (
         ended INTEGER, id TEXT, began INTEGER NOT NULL, owner TEXT, gpus REAL NOT NULL, PRIMARY KEY (ended, id)
     ) STRICT, WITHOUT ROWID;

@@ -1,121 +1,135 @@
-//! The GPU time of released allocations. It outlives their records.
+//! The GPU time, idle time and energy of allocations. They outlive the records.
 
 use anyhow::Result;
-use jiff::Timestamp;
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, OptionalExtension, Row, params};
+use sha2::{Digest, Sha256};
 
-use crate::model::Record;
+use crate::format::{hold_from_json, hold_to_json};
+use crate::model::{HOUR_MICROSECONDS, HeldGpu, Hold};
 
-const HOUR_MICROSECONDS: i64 = 3_600_000_000;
+/// The sums by the hour are kept for good, so they leave out labels that are longer than this together.
+const MAX_FOLDED_LABEL_BYTES: usize = 1024;
 
-/// A stretch of time in which an allocation held GPUs. Times are microseconds since 1970.
-pub(crate) struct Hold<'a> {
-    pub id: &'a str,
-    pub owner: Option<String>,
-    pub began: i64,
-    pub ended: i64,
-    /// A share counts by its fraction.
-    pub gpus: f64,
-}
-
-impl<'a> Hold<'a> {
-    /// What a record has held, up to `limit` at most.
-    pub(crate) fn of(record: &'a Record, limit: Timestamp) -> Option<Self> {
-        let hold = Self {
-            id: record.id.as_str(),
-            owner: record.owner.as_ref().map(ToString::to_string),
-            began: record.granted_at()?.wall.as_microsecond(),
-            ended: record.released_at().map_or(limit, |at| at.min(limit)).as_microsecond(),
-            gpus: record.gpus().iter().map(|grant| grant.fraction).sum(),
-        };
-        (hold.gpus > 0.0 && hold.ended > hold.began).then_some(hold)
-    }
-}
-
-pub(super) fn add(connection: &Connection, hold: &Hold<'_>) -> Result<()> {
-    let mut insert = connection.prepare_cached("REPLACE INTO holds VALUES (?1, ?2, ?3, ?4, ?5)")?;
-    insert.execute(params![hold.ended, hold.id, hold.began, hold.owner, hold.gpus])?;
+pub(super) fn add(connection: &Connection, hold: &Hold) -> Result<()> {
+    let mut insert = connection.prepare_cached("REPLACE INTO usage VALUES (?1, ?2, ?3, ?4)")?;
+    insert.execute(params![hold.ended, hold.id, hold.began, hold_to_json(hold)?])?;
     Ok(())
 }
 
-/// Visits the holds that overlap a period.
-pub(super) fn each(connection: &Connection, since: i64, until: i64, mut visit: impl FnMut(Hold<'_>)) -> Result<()> {
-    let mut query =
-        connection.prepare("SELECT id, owner, began, ended, gpus FROM holds WHERE ended > ?1 AND began < ?2")?;
-    let mut rows = query.query([since, until])?;
-    while let Some(row) = rows.next()? {
-        let (id, owner) = (row.get_ref(0)?.as_str()?, row.get(1)?);
-        visit(Hold { id, owner, began: row.get(2)?, ended: row.get(3)?, gpus: row.get(4)? });
+/// From the id, the two times and the rest. `None` is a damaged row.
+fn read(row: &Row<'_>) -> rusqlite::Result<Option<Hold>> {
+    Ok(hold_from_json(row.get(0)?, row.get(1)?, row.get(2)?, row.get_ref(3)?.as_bytes()?).ok())
+}
+
+/// Visits the holds that overlap a period. A sum by the hour is one hold of that whole hour, without an id.
+pub(super) fn each(connection: &Connection, since: i64, until: i64, mut visit: impl FnMut(Hold)) -> Result<()> {
+    let mut query = connection.prepare(
+        "SELECT id, began, ended, hold FROM usage WHERE ended > ?1 AND began < ?2 UNION ALL
+         SELECT '', began, began + ?3, hold FROM usage_by_hour WHERE began > ?1 - ?3 AND began < ?2",
+    )?;
+    for hold in query.query_map([since, until, HOUR_MICROSECONDS], read)? {
+        hold?.into_iter().for_each(&mut visit);
+    }
+    // The first release stored only the owner and the number of GPUs.
+    let mut query = connection.prepare(
+        "SELECT id, began, ended, owner, gpus, 1 FROM holds WHERE ended > ?1 AND began < ?2 UNION ALL
+         SELECT '', began, began + ?3, nullif(owner, ''), gpus, 0 FROM hours WHERE began > ?1 - ?3 AND began < ?2",
+    )?;
+    for row in query.query_map([since, until, HOUR_MICROSECONDS], |row| row.try_into())? {
+        let (id, began, ended, owner, fraction, starts): (_, _, _, _, _, u32) = row?;
+        let gpus = vec![HeldGpu { fraction, ..HeldGpu::default() }];
+        visit(Hold { id, began, ended, starts: starts.into(), owner, gpus, ..Hold::default() });
     }
     Ok(())
 }
 
-/// Moves the `count` oldest holds into sums by owner and hour, so that the store's size follows
-/// the time that has passed and not the number of jobs. Returns how many it moved.
+/// Moves the `count` oldest holds into sums by the hour, so that the store's size follows the time that has passed
+/// and not the number of jobs. Returns how many it moved.
 pub(super) fn fold(connection: &mut Connection, count: i64) -> Result<i64> {
     let transaction = connection.transaction()?;
-    let oldest: Vec<(Option<String>, i64, i64, f64)> = transaction
-        .prepare(
-            "DELETE FROM holds WHERE (ended, id) IN (SELECT ended, id FROM holds ORDER BY ended LIMIT ?1)
-             RETURNING owner, began, ended, gpus",
+    let oldest: Vec<Option<Hold>> = transaction
+        .prepare_cached(
+            "DELETE FROM usage WHERE (ended, id) IN (SELECT ended, id FROM usage ORDER BY ended LIMIT ?1)
+             RETURNING id, began, ended, hold",
         )?
-        .query_map([count], |row| row.try_into())?
+        .query_map([count], read)?
         .collect::<Result<_, _>>()?;
-    for (owner, began, ended, gpus) in &oldest {
-        for hour in began.div_euclid(HOUR_MICROSECONDS)..=(ended - 1).div_euclid(HOUR_MICROSECONDS) {
-            let start = hour * HOUR_MICROSECONDS;
-            let part = (*ended.min(&(start + HOUR_MICROSECONDS)) - began.max(&start)) as f64 / HOUR_MICROSECONDS as f64;
-            transaction
-                .prepare_cached("INSERT INTO hours VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET gpus = gpus + ?3")?
-                .execute(params![start, owner.as_deref().unwrap_or(""), gpus * part])?;
+    for hold in oldest.iter().flatten() {
+        for hour in hold.began.div_euclid(HOUR_MICROSECONDS)..=(hold.ended - 1).div_euclid(HOUR_MICROSECONDS) {
+            add_to_hour(&transaction, hold, hour * HOUR_MICROSECONDS)?;
         }
     }
     transaction.commit()?;
     Ok(oldest.len() as i64)
 }
 
-/// Visits the sums that overlap a period, each as one hold of a whole hour.
-pub(super) fn each_hour(
-    connection: &Connection,
-    since: i64,
-    until: i64,
-    mut visit: impl FnMut(Hold<'_>),
-) -> Result<()> {
-    let mut query = connection.prepare("SELECT owner, began, gpus FROM hours WHERE began > ?1 AND began < ?2")?;
-    let mut rows = query.query([since - HOUR_MICROSECONDS, until])?;
-    while let Some(row) = rows.next()? {
-        let (owner, began) = (Some(row.get::<_, String>(0)?).filter(|owner| !owner.is_empty()), row.get(1)?);
-        visit(Hold { id: "", owner, began, ended: began + HOUR_MICROSECONDS, gpus: row.get(2)? });
+/// Holds with the same owner, groups, labels and GPUs have one sum.
+fn add_to_hour(connection: &Connection, hold: &Hold, began: i64) -> Result<()> {
+    let Some((microseconds, part)) = hold.overlap(began, began + HOUR_MICROSECONDS) else { return Ok(()) };
+    let gpus = hold.gpus.iter().map(|gpu| HeldGpu { id: gpu.id.clone(), ..HeldGpu::default() }).collect();
+    let (mut empty, mut label_bytes) = (Hold { starts: 0, gpus, ..hold.clone() }, 0);
+    empty.labels.retain(|key, value| {
+        label_bytes += key.len() + value.len();
+        label_bytes <= MAX_FOLDED_LABEL_BYTES
+    });
+    let kind = hex::encode(&Sha256::digest(hold_to_json(&empty)?)[..16]);
+    let mut find =
+        connection.prepare_cached("SELECT '', 0, 0, hold FROM usage_by_hour WHERE began = ?1 AND kind = ?2")?;
+    let mut sum = find.query_row(params![began, kind], read).optional()?.flatten().unwrap_or(empty);
+    sum.starts += if hold.began >= began { hold.starts } else { 0 };
+    for (sum, gpu) in sum.gpus.iter_mut().zip(&hold.gpus) {
+        sum.fraction += gpu.fraction * microseconds as f64 / HOUR_MICROSECONDS as f64;
+        sum.amounts.add(gpu.amounts, part);
     }
+    let mut replace = connection.prepare_cached("REPLACE INTO usage_by_hour VALUES (?1, ?2, ?3)")?;
+    replace.execute(params![began, kind, hold_to_json(&sum)?])?;
     Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::{Amounts, GpuId, UsageBy, UsageSums};
+
+    const MINUTE: i64 = HOUR_MICROSECONDS / 60;
+
+    fn sums(connection: &Connection, by: &str, until: i64) -> Vec<(String, f64, Option<f64>, u64)> {
+        let (mut sums, by) = (UsageSums::new(), by.parse::<UsageBy>().unwrap());
+        each(connection, 0, until * MINUTE, |hold| hold.add_to(&mut sums, &by, 0, until * MINUTE)).unwrap();
+        let rows = sums.into_iter().map(|(key, sum)| (key.unwrap_or_default(), sum));
+        rows.map(|(key, sum)| (key, sum.gpu_seconds / 60.0, sum.amounts.energy_joules, sum.jobs)).collect()
+    }
 
     #[test]
-    fn folding_keeps_each_owners_sum_for_every_whole_hour() {
+    fn folding_keeps_every_sum_for_whole_hours_and_the_first_releases_usage_still_counts() {
         let folder = tempfile::tempdir().unwrap();
         let mut connection = crate::store::file::open(&folder.path().join("db")).unwrap();
-        let minute = HOUR_MICROSECONDS / 60;
-        let holds = [("a", Some("user:a"), 30, 150, 2.0), ("b", Some("user:a"), 60, 120, 0.5), ("c", None, 0, 15, 1.0)];
-        for (id, owner, began, ended, gpus) in holds {
-            add(
-                &connection,
-                &Hold { id, owner: owner.map(String::from), began: began * minute, ended: ended * minute, gpus },
-            )
-            .unwrap();
+        for (id, project, began, ended, fraction) in
+            [("a", "x", 30, 150, 1.0), ("b", "x", 60, 120, 0.5), ("c", "y", 0, 15, 1.0)]
+        {
+            let amounts = Amounts { idle_gpu_seconds: None, energy_joules: Some(400.0) };
+            let hold = Hold {
+                id: id.into(),
+                began: began * MINUTE,
+                ended: ended * MINUTE,
+                starts: 1,
+                owner: Some("user:a".into()),
+                groups: vec![7, 8],
+                labels: [("project".into(), project.into())].into(),
+                gpus: vec![HeldGpu { id: Some(GpuId::new("gpu")), fraction, amounts }],
+            };
+            add(&connection, &hold).unwrap();
         }
-        assert_eq!(fold(&mut connection, 1).unwrap(), 1);
-        let mut left = Vec::new();
-        each(&connection, 0, i64::MAX, |hold| left.push(hold.id.to_owned())).unwrap();
-        assert_eq!(left, ["b", "a"]);
-
-        assert_eq!(fold(&mut connection, 10).unwrap(), 2);
-        let mut sums = Vec::new();
-        each_hour(&connection, 0, i64::MAX, |hold| sums.push((hold.owner.is_some(), hold.began / minute, hold.gpus)))
-            .unwrap();
-        assert_eq!(sums, [(false, 0, 0.25), (true, 0, 1.0), (true, 60, 2.5), (true, 120, 1.0)]);
+        connection.execute("INSERT INTO holds VALUES (?1, 'old', 0, 'user:a', 2.0)", [MINUTE]).unwrap();
+        connection.execute("INSERT INTO hours VALUES (0, '', 0.5)", []).unwrap();
+        let all = |connection: &Connection| {
+            ["owner", "group", "gpu", "label:project"].map(|by| [120, 999].map(|until| sums(connection, by, until)))
+        };
+        let before = all(&connection);
+        let expected =
+            [("".into(), 32.0, None, 2), ("x".into(), 120.0, Some(700.0), 2), ("y".into(), 15.0, Some(400.0), 1)];
+        assert_eq!(before[3][0], expected);
+        assert_eq!([1, 10].map(|count| fold(&mut connection, count).unwrap()), [1, 2]);
+        assert_eq!(all(&connection), before);
     }
 }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::{AllocationId, CgroupVersion, DeviceNumber, GpuId, Origin, ReleaseReason, Request, Waiting};
+use super::{AllocationId, CgroupVersion, DeviceNumber, GpuId, Origin, ReleaseReason, Request, Stats, Waiting};
 
 /// How far an allocation has come. It only ever moves forward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -85,6 +85,15 @@ pub struct Allocation {
     pub release_detail: Option<String>,
     /// Of its command; 128 + the signal if it was killed.
     pub exit_code: Option<i32>,
+    /// What it has done with its GPUs.
+    #[serde(default)]
+    pub stats: Stats,
+    /// For how long all of its GPUs have been idle, once that is `idle.after_seconds` or more.
+    pub idle_seconds: Option<u64>,
+    /// The preempted allocation whose command it runs again.
+    pub retry_of: Option<AllocationId>,
+    /// The allocation that runs its command again. That is queued when this one is released.
+    pub retried_as: Option<AllocationId>,
 }
 
 /// One GPU of an allocation.
@@ -126,6 +135,9 @@ pub struct Enforced {
     pub cpu: bool,
     /// A memory limit.
     pub memory: bool,
+    /// The driver or the kernel holds it to `share_mib`. Otherwise its share is only policed.
+    #[serde(default)]
+    pub gpu_memory: bool,
 }
 
 /// A list of allocations.

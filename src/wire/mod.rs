@@ -23,7 +23,8 @@ pub use jiff::Timestamp;
 pub(crate) use node::Cordon;
 pub use node::{Gpu, GpuProcess, Gpus, Link, Links, MaxAllocation, Node, Resources};
 pub use queue::{Queue, QueuedOwner, Reservation, Reservations};
-pub use usage::{OwnerUsage, Period, Usage};
+pub(crate) use usage::UsageQuery;
+pub use usage::{OwnerUsage, Period, Stats, Usage};
 
 /// The body of every failure (RFC 9457).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema, thiserror::Error)]

@@ -112,6 +112,11 @@ pub struct Gpu {
     /// A desktop draws on it, so it is granted after the others.
     #[serde(default)]
     pub drives_display: bool,
+    /// The driver or the kernel can hold a share of it to its size.
+    #[serde(default)]
+    pub hard_memory_limits: bool,
+    /// Otherwise, what that would take.
+    pub hard_memory_limits_need: Option<String>,
     /// Those that use it, less monitors and the programs in `gpus.ignore_holders`.
     pub processes: Vec<GpuProcess>,
     /// Those that hold it: several only if all of them are shares.

@@ -1,4 +1,4 @@
-//! GPU time by owner.
+//! GPU time, idle time and energy.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,22 @@ pub struct Period {
     pub until: Option<Timestamp>,
 }
 
-/// GPU time in a period.
+/// A [`Period`], and what to sum by.
+#[derive(Debug, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct UsageQuery {
+    /// RFC 3339. Without it, from the first allocation.
+    #[param(value_type = Option<String>, format = DateTime)]
+    pub since: Option<Timestamp>,
+    /// RFC 3339. Without it, up to now.
+    #[param(value_type = Option<String>, format = DateTime)]
+    pub until: Option<Timestamp>,
+    /// `owner`, `group`, `gpu` or `label:KEY`; by default `owner`. A job counts for each of its owner's groups.
+    #[param(pattern = "^(owner|group|gpu|label:.+)$")]
+    pub by: Option<String>,
+}
+
+/// Usage in a period.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Usage {
@@ -25,12 +40,37 @@ pub struct Usage {
     pub usage: Vec<OwnerUsage>,
 }
 
-/// One owner's GPU time.
+/// The usage of one owner, group, GPU or value of a label.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct OwnerUsage {
-    /// `client:NAME` or `user:NAME`; null for adopted allocations.
+    /// The owner, the group's name, the GPU's id or the label's value. Null for the jobs that have none.
+    pub key: Option<String>,
+    /// `client:NAME` or `user:NAME`; null for adopted allocations, and unless the sums are by owner.
     pub owner: Option<String>,
     /// From grant to release, whether or not the GPUs were working. A share counts by its fraction.
     pub gpu_seconds: f64,
+    /// The part of that in which readings found a GPU below `idle.below_percent`. Null without readings.
+    pub idle_gpu_seconds: Option<f64>,
+    /// Shares divide a GPU's energy by their sizes. Null without readings.
+    pub energy_joules: Option<f64>,
+    /// How many allocations held a GPU in the period.
+    #[serde(default)]
+    pub jobs: u64,
+}
+
+/// What one allocation has done with its GPUs so far. Any unknown value is null.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Stats {
+    /// From grant to release. A share counts by its fraction.
+    pub gpu_seconds: f64,
+    /// The part of that in which readings found a GPU below `idle.below_percent`.
+    pub idle_gpu_seconds: Option<f64>,
+    /// Over its GPUs and its time. That of a shared GPU includes the other shares' work.
+    pub mean_utilization_percent: Option<f64>,
+    /// The most that a reading found on any one of its GPUs.
+    pub peak_gpu_memory_mib: Option<u64>,
+    /// Shares divide a GPU's energy by their sizes.
+    pub energy_joules: Option<f64>,
 }

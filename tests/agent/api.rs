@@ -140,7 +140,8 @@ fn the_library_client_speaks_to_the_agent() {
     request.labels.insert("k".into(), "v&w".into());
     let granted = client.allocate(&id, &request).unwrap();
     filter.label.push("k=v&w".into());
-    assert_eq!(client.allocations(&filter).unwrap().allocations, [granted]);
+    let [listed] = &client.allocations(&filter).unwrap().allocations[..] else { panic!("not one allocation") };
+    assert!(listed.gpus == granted.gpus && listed.stats.gpu_seconds > granted.stats.gpu_seconds);
     assert_eq!(client.allocate(&"b".parse().unwrap(), &request).unwrap_err().code(), Some(Code::InsufficientGpus));
     assert_eq!(client.release(&id, Release::default()).unwrap().state, State::Released);
 }

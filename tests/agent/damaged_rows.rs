@@ -170,6 +170,6 @@ fn a_dropped_pulse_table_does_not_set_the_store_aside() {
 }
 
 #[test]
-fn a_dropped_holds_table_does_not_set_the_store_aside() {
-    a_dropped_table_does_not_set_the_store_aside("holds");
+fn a_dropped_usage_table_does_not_set_the_store_aside() {
+    a_dropped_table_does_not_set_the_store_aside("usage");
 }

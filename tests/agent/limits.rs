@@ -21,7 +21,7 @@ fn limits_are_set_and_joined_only_where_they_apply(mut host: Host) {
     host.set(json!({"cgroups": {"strict_cpu": true}})).start();
     let job = host.sleeper();
     let limited = host.grant("a", json!({"gpu_count": 1, "cpus": 12, "memory_mib": 64, "pids": [job]}));
-    assert_eq!(limited["enforced"], json!({"devices": true, "cpu": true, "memory": true}));
+    assert_eq!(limited["enforced"], json!({"devices": true, "cpu": true, "memory": true, "gpu_memory": false}));
     assert_eq!([number(cpu.join("a/cpu.shares")), number(cpu.join("a/cpu.cfs_quota_us"))], [12 * 1024, 1_200_000]);
     assert_eq!(number(memory.join("a/memory.limit_in_bytes")), 64 << 20);
     assert!(has(&cpu.join("a"), job) && has(&memory.join("a"), job));

@@ -131,6 +131,8 @@ fn nothing_leaks(mut host: Host) {
         host.becomes(&format!("j{n}"), "released");
     };
     round(0);
+    // SQLite keeps the descriptor of a reader for the next one.
+    host.get("/v1/allocations?state=released");
     // A program lives only as long as a cgroup or a descriptor holds it.
     let counts = || (count(format!("/proc/{}/fd", host.agent_pid())), count(host.root.display().to_string()));
     let before = counts();

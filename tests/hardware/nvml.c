@@ -10,6 +10,9 @@
  *   S uuid|name TEXT
  *   S memory TOTAL USED    in MiB
  *   S use|temperature|socket|switch|ecc|mig N
+ *   S energy JOULES
+ *   S limits keep|forget   has hard limits on memory; with `forget`, setting one succeeds and does nothing
+ *   driver cuda CARD       the CUDA calls at the end heed that card's limits
  *   S remap PENDING FAILED rows of memory; each is 0 or 1
  *   S retiring 0|1         a page of memory waits to be retired
  *   S recovery ACTION      the field of the recovery action
@@ -21,6 +24,7 @@
  *   S ending PID MIB       computes, and ends as soon as it has been listed
  *   S event TYPE DATA GI   delivered once, if it is added after the event set is made
  *
+ * A limit is kept in SCRIPT.<card>.<the cgroup's own name>, since the real ones outlive the library too.
  * While it is started, it keeps SCRIPT open, as the real one keeps its devices open.
  * With -DLONG_ENTRIES it lists processes as the first drivers of series 535 do.
  * With -DOLD_LISTS it has only the _v2 lists of processes, as drivers 450 to 470.
@@ -43,7 +47,7 @@
 #endif
 
 enum { OK = 0, UNINITIALIZED = 1, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10 };
-enum { MISMATCH = 18, BAD_STRUCT_VERSION = 25 };
+enum { OPERATING_SYSTEM = 17, MISMATCH = 18, BAD_STRUCT_VERSION = 25 };
 enum { MAX_SLICES = 7, MAX_HANDLES = 128, SUBJECT_BYTES = 32 };
 
 static char script[1 << 16];
@@ -172,6 +176,46 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_
     ENTER(device);
     rates->memory = 0;
     return number(device, "use", 0, &rates->gpu);
+}
+
+nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t device, unsigned long long *millijoules) {
+    ENTER(device);
+    unsigned joules = 0;
+    nvmlReturn_t code = number(device, "energy", 0, &joules);
+    *millijoules = joules * 1000ull;
+    return code;
+}
+
+static FILE *limit_file(const char *card, const char *cgroup, const char *mode) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s.%s.%s", SCRIPT, card, strrchr(cgroup, '/') + 1);
+    return fopen(path, mode);
+}
+
+static int read_limit(const char *card, const char *cgroup, unsigned long long *bytes) {
+    FILE *file = limit_file(card, cgroup, "re");
+    int is_found = file && fscanf(file, "%llu", bytes) == 1;
+    if (file) fclose(file);
+    return is_found;
+}
+
+static nvmlReturn_t can_limit(nvmlDevice_t device, const char *cgroup) {
+    return !nth(NAME(device), "limits", 0) ? UNSUPPORTED : access(cgroup, F_OK) ? OPERATING_SYSTEM : OK;
+}
+
+nvmlReturn_t nvmlDeviceSetMemoryLimits_v1(nvmlDevice_t device, nvmlSetMemoryLimits_v1_t *limits) {
+    ENTER(device);
+    nvmlReturn_t code = can_limit(device, limits->nameSpace) ?: limits->softLimit > limits->hardLimit ? INVALID : OK;
+    if (code || nth(NAME(device), "limits forget", 0)) return code;
+    FILE *file = limit_file(NAME(device), limits->nameSpace, "we");
+    fprintf(file, "%llu", limits->hardLimit);
+    return fclose(file) ? OPERATING_SYSTEM : OK;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryLimits_v1(nvmlDevice_t device, nvmlGetMemoryLimits_v1_t *limits) {
+    ENTER(device);
+    limits->softLimit = limits->currentUsed = 0;
+    return can_limit(device, limits->nameSpace) ?: read_limit(NAME(device), limits->nameSpace, &limits->hardLimit) ? OK : NOT_FOUND;
 }
 
 nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor, unsigned *celsius) {
@@ -407,4 +451,25 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, uns
         }
     usleep(timeout_ms * 1000);
     return TIMEOUT;
+}
+
+/* Copied to libcuda.so.1, it also has the few calls with which `doctor` allocates memory. */
+int cuInit(void) { return OK; }
+int cuDeviceGet(void) { return OK; }
+int cuDevicePrimaryCtxRetain(void) { return OK; }
+int cuCtxSetCurrent(void) { return OK; }
+
+int cuMemAlloc_v2(unsigned long long *address, size_t bytes) {
+    enum { OUT_OF_MEMORY = 2 };
+    static unsigned long long taken;
+    unsigned long long limit = ~0ull;
+    char line[4096];
+    load();
+    FILE *cgroups = fopen("/proc/self/cgroup", "re");
+    while (fscanf(cgroups, "%4095s", line) == 1)
+        if (!strncmp(line, "0::", 3)) read_limit(nth("driver", "cuda", 0) ?: "", line, &limit);
+    fclose(cgroups);
+    if (taken + bytes > limit) return OUT_OF_MEMORY;
+    *address = taken += bytes;
+    return OK;
 }

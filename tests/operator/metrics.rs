@@ -63,11 +63,13 @@ fn jobs_and_labels_add_no_series_and_owners_only_up_to_a_limit() {
     let (mut host, names) = (Host::mock(), std::array::from_fn::<_, 40, _>(|n| format!("team-{n}")));
     let callers = admit(&mut host, names.each_ref().map(String::as_str));
     host.set(json!({"gpus": {"declared_memory_mib": 6400}})).start();
-    let before = scrape(&host).len();
+    let gauges = |all: &BTreeMap<String, f64>| all.keys().filter(|series| !series.starts_with("usage_")).count();
+    let before = gauges(&scrape(&host));
     for (caller, name) in callers.iter().zip(&names) {
         caller.grant(name, json!({"gpu_ids": ["0"], "share_mib": 100, "labels": {"job": name}}));
     }
     let after = scrape(&host);
-    assert_eq!(after.len() - before, 33);
+    assert_eq!(gauges(&after) - before, 33);
+    assert!(after.keys().all(|series| !series.contains("label:")));
     assert_eq!(after[r#"gpu_held_ratio{gpu="declared-195-0",index="0",owner="other"}"#], 8.0 / 64.0);
 }

@@ -85,14 +85,18 @@ fn the_time_that_a_host_was_down_is_not_counted() {
 #[test]
 fn beyond_100_000_allocations_the_oldest_become_hourly_sums() {
     let mut host = Host::mock();
+    let [caller] = admit(&mut host, ["a"]);
     host.start();
+    caller.grant_gpus("job", 2);
+    host.release("job");
     host.crash();
     let store = rusqlite::Connection::open(host.dir.join("state/state.db")).unwrap();
     let one_a_second = "WITH RECURSIVE s(n) AS (VALUES (0) UNION ALL SELECT n + 1 FROM s WHERE n < 103599)
-        INSERT INTO holds SELECT (n + 1) * 1000000, 'job', n * 1000000, 'client:a', 2.0 FROM s";
+        INSERT INTO usage SELECT (n + 1) * 1000000, 'job', n * 1000000, hold FROM s, usage";
     store.execute(one_a_second, []).unwrap();
+    store.execute("DELETE FROM usage WHERE began > 103600000000", []).unwrap();
     host.start();
-    let kept = || store.query_row("SELECT count(*) FROM holds", [], |row| row.get::<_, i64>(0)).unwrap();
+    let kept = || store.query_row("SELECT count(*) FROM usage", [], |row| row.get::<_, i64>(0)).unwrap();
     eventually("the first hour to be folded", || kept() == 100_000);
     assert_close(used(&host, "a", ""), 207_200.0);
     assert_close(used(&host, "a", "since=1970-01-01T00:45:00Z&until=1970-01-01T01:00:10Z"), 1820.0);

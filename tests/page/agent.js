@@ -1,12 +1,12 @@
-// A simulated agent on mock mounts, which ends with its test.
+// An agent on mock mounts, which ends with its test.
 
-import { spawn } from "node:child_process";
+import { execFileSync, spawn } from "node:child_process";
 import { createHash } from "node:crypto";
 import { once } from "node:events";
 import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { createServer } from "node:net";
 import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { setTimeout as pause } from "node:timers/promises";
 
 /** Text that would do something in a page or a metrics file, if it got there raw. */
@@ -35,7 +35,32 @@ export async function freePort() {
   }
 }
 
-export async function startAgent(test, { gpus = 8, anonymous = true } = {}) {
+/** Describes NVIDIA cards below a folder, with the stand-in for NVML. Gives the settings that find them. */
+function scriptCards(folder, count) {
+  const version = "570.86.15";
+  const files = {
+    "proc/devices": "Character devices:\n195 nvidia\n",
+    "proc/driver/nvidia/version": `NVRM version: NVIDIA UNIX Kernel Module  ${version}  Release Build\n`,
+    script: `driver version ${version}\n`,
+  };
+  for (let card = 0; card < count; card++) {
+    const [address, uuid] = [`0000:1${card}:00.0`, `GPU-0000000${card}-0000-4000-8000-00000000cafe`];
+    files[`proc/driver/nvidia/gpus/${address}/information`] =
+      `Model: NVIDIA H100\nGPU UUID: ${uuid}\nBus Location: ${address}\nDevice Minor: ${card}\n`;
+    const facts = [`uuid ${uuid}`, "name NVIDIA H100", "memory 81559 480", "use 0", "temperature 31 92 89", "energy 9"];
+    files.script += facts.map((fact) => `${address} ${fact}\n`).join("");
+  }
+  for (const [name, text] of Object.entries(files)) {
+    mkdirSync(dirname(join(folder, name)), { recursive: true });
+    writeFileSync(join(folder, name), text);
+  }
+  const flags = ["-shared", "-fPIC", `-DSCRIPT="${folder}/script"`, `-DVERSION="${version}"`];
+  execFileSync("cc", [...flags, "-o", `${folder}/nvml.so`, new URL("../hardware/nvml.c", import.meta.url).pathname]);
+  return `gpus = { host_root = "${folder}", nvml_library = "${folder}/nvml.so" }`;
+}
+
+/** Its GPUs are simulated ones, or with `nvidia` cards that have readings. */
+export async function startAgent(test, { gpus = 8, anonymous = true, nvidia = false } = {}) {
   const [folder, port] = [mkdtempSync(join(tmpdir(), "gpufence-page-")), await freePort()];
   mkdirSync(join(folder, "devices"));
   writeFileSync(join(folder, "mtab"), `none ${folder}/devices cgroup rw,devices 0 0\n`);
@@ -46,6 +71,8 @@ export async function startAgent(test, { gpus = 8, anonymous = true } = {}) {
   const settings = `state_dir = "${folder}/state"
     node.name = "gpu-07"
     cgroups.mtab = "${folder}/mtab"
+    cgroups.reconcile_interval_ms = 200
+    ${nvidia ? scriptCards(folder, gpus) : ""}
     [api]
     socket = "${folder}/api.sock"
     listen = "127.0.0.1:${port}"
@@ -58,7 +85,7 @@ export async function startAgent(test, { gpus = 8, anonymous = true } = {}) {
     folder,
     url: `http://127.0.0.1:${port}/`,
     async start() {
-      const args = ["serve", "--simulate", String(gpus), "--config", join(folder, "config.toml")];
+      const args = ["serve", ...(nvidia ? [] : ["--simulate", String(gpus)]), "--config", join(folder, "config.toml")];
       child = spawn(process.env.GPUFENCE_BIN, args, { stdio: "ignore" });
       const isReady = async () => (await fetch(`${agent.url}readyz`).catch(() => ({}))).ok;
       await eventually("the agent to be ready", isReady);

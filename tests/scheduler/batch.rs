@@ -15,6 +15,7 @@ on_both_versions!(
     run_leaves_its_command_and_exit_code_in_the_history,
     a_job_is_warned_and_told_why_it_ends_in_its_log_and_on_its_terminal,
     exec_runs_inside_and_a_child_left_behind_hides_no_exit_code,
+    a_preempted_command_runs_again_with_its_environment_and_wait_follows_it,
 );
 
 fn serving(mut host: Host) -> Host {
@@ -64,6 +65,32 @@ fn a_submitted_job_runs_as_its_user_behind_its_fence_after_a_crash(host: Host) {
         assert!(!has_secret || fs::metadata(file.path()).unwrap().mode() & 0o077 == 0, "{file:?}");
     }
     assert!(!host.log().contains("hunter2") && !host.get("/v1/allocations/job").to_string().contains("hunter2"));
+}
+
+fn a_preempted_command_runs_again_with_its_environment_and_wait_follows_it(host: Host) {
+    let mut host = serving(host);
+    let script = "[ -e started ] && exit $CODE; touch started; sleep 600";
+    let flags = ["submit", "--id", "spare", "--name", "sweep", "-g", "8", "--preemptible", "--requeue", "--"];
+    assert!(
+        host.command(&flags)
+            .args(["sh", "-c", script])
+            .env("CODE", "5")
+            .current_dir(&host.dir)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    eventually("the first try", || host.dir.join("started").exists());
+    host.expect(202, "PUT", "/v1/allocations/urgent", json!({"gpu_count": 1, "queue": true}));
+    host.becomes("urgent", "active");
+    host.restart();
+    let first = host.allocation("spare");
+    let retry = host.allocation(first["retried_as"].as_str().unwrap());
+    assert_eq!((&first["release_reason"], &retry["retry_of"]), (&json!("preempted"), &json!("spare")));
+    assert_eq!((&retry["state"], &retry["request"]["name"]), (&json!("queued"), &json!("sweep")));
+    host.release("urgent");
+    assert_eq!(host.cli(&["wait", "spare"]).0, 5);
 }
 
 fn run_leaves_its_command_and_exit_code_in_the_history(host: Host) {

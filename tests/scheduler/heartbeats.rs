@@ -50,7 +50,7 @@ fn answer(stream: impl Read + Write, status: u16) -> std::io::Result<(String, Va
     let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")).unwrap().parse().unwrap();
     let body = serde_json::from_reader(stream.by_ref().take(length))?;
     write!(stream.get_mut(), "HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: 0\r\n\r\n")?;
-    Ok((head, body))
+    Ok((head, crate::support::without_running_time(body)))
 }
 
 #[test]

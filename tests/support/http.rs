@@ -52,7 +52,10 @@ impl Caller {
         let (status, kind) =
             (response.status().as_u16(), response.headers()["content-type"].to_str().unwrap().to_owned());
         assert_eq!(status >= 400, kind == "application/problem+json", "{method} {path} gave {status} as {kind}");
-        Ok((status, if kind.contains("json") { response.json()? } else { response.text()?.into() }))
+        Ok((
+            status,
+            if kind.contains("json") { without_running_time(response.json()?) } else { response.text()?.into() },
+        ))
     }
 
     pub fn call(&self, method: &str, path: &str, body: Value) -> (u16, Value) {
@@ -132,6 +135,17 @@ impl Caller {
         });
         allocation
     }
+}
+
+/// Leaves out the one field of a live allocation that changes by itself, so that two answers can be compared.
+pub fn without_running_time(mut answer: Value) -> Value {
+    for one in answer.get_mut("allocations").and_then(Value::as_array_mut).into_iter().flatten() {
+        *one = without_running_time(one.take());
+    }
+    if answer.get("stats").is_some() && answer["state"] != "released" {
+        answer["stats"]["gpu_seconds"].take();
+    }
+    answer
 }
 
 /// The minor of each GPU's main node.

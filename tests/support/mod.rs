@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 pub use bpf::strip_programs;
 pub use host::{BIN, EIGHT, Host, Mode, NOBODY, client, write};
-pub use http::{Caller, free_port, minors};
+pub use http::{Caller, free_port, minors, without_running_time};
 pub use kernel::can_open;
 pub use machine::{is_root, own_cgroup, skip};
 pub use serde_json::{Value, json};

@@ -58,12 +58,18 @@ async fn supervise(agent: &Agent, job: &Job, launch: Option<Arc<Launch>>, folder
         blocking(move || agent.fence.join(&cgroup, identify(pid)?.process).map_err(failed))
     };
     let supervisor = Supervisor::spawn().map_err(failed)?;
-    join(supervisor.pid).await?;
+    let procs_files = if job.cgroup.mock { Vec::new() } else { job.cgroup.procs_files() };
+    if job.cgroup.mock {
+        join(supervisor.pid).await?;
+    }
     launch.env.retain(|name, _| !GPU_MASKS.contains(&name.as_str()));
     let max_log_bytes = u64::from(agent.settings.launch.max_log_mib) << 20;
-    let order = Order { launch, allocation_env: job.record.env(), folder, max_log_bytes };
+    let order = Order { procs_files, launch, allocation_env: job.record.env(), folder, max_log_bytes };
     match supervisor.order(&order).await.map_err(failed)? {
         Outcome::Failed(cause) => return Err(Code::InvalidRequest.because(cause)),
+        Outcome::NotFenced(cause) => {
+            return Err(Code::EnforcementFailed.because(format!("cannot join {}: {cause}", job.cgroup.path.display())));
+        }
         // On mock mounts a child does not inherit its cgroup. It may have ended already.
         Outcome::Running(Some(pid)) if job.cgroup.mock => drop(join(pid).await),
         Outcome::Running(_) => {}

@@ -14,8 +14,8 @@ use tokio::task::AbortHandle;
 
 use super::observe::gpus::Poll;
 use super::worker::Worker;
-use super::{Agent, cause};
-use crate::fence;
+use super::{Agent, cause, failed, gpu_memory};
+use crate::fence::{self, Action};
 use crate::ledger::{Event, HostEffect, NodeState, Outcome, Subject, Task};
 use crate::model::{AllocationId, Cgroup, Origin, Record};
 use crate::process::{self, ExitCodeReader};
@@ -75,6 +75,12 @@ impl Executor {
         let outcome = match task {
             Task::Check => Outcome::Checked(grant::check(agent, &job)),
             Task::Make => Outcome::Made(grant::make(agent, &job)),
+            Task::LimitGpuMemory => {
+                return self.ask_driver.start(move |agent| {
+                    let limited = gpu_memory::limit(agent, &job.node, &job.record, Action::Create);
+                    job.done(Outcome::GpuMemoryLimited(limited.map(drop).map_err(failed)))
+                });
+            }
             Task::JoinMembers if job.record.members.is_empty() => Outcome::MembersJoined(Ok(())),
             Task::JoinMembers => {
                 return self
@@ -147,6 +153,17 @@ impl Executor {
             }
             HostEffect::Repair(record) => {
                 Event::Repaired(record.id.clone(), repair::allocation(agent, classes, &record)?)
+            }
+            HostEffect::RepairGpuMemory(record) => {
+                let node = node.clone();
+                return self.ask_driver.start(move |agent| {
+                    let is_gone = || record.cgroup().is_none_or(|cgroup| !fence::is_there(&cgroup.path));
+                    let outcome = gpu_memory::limit(agent, &node, &record, Action::Repair);
+                    Event::GpuMemoryChecked(
+                        record.id.clone(),
+                        if is_gone() { Ok(false) } else { outcome.map_err(cause) },
+                    )
+                });
             }
             HostEffect::RepairGuard(guard) => {
                 let outcome = repair::guard(agent, classes, &guard).map_err(cause);

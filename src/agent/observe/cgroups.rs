@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use crate::agent::Agent;
+use crate::agent::{Agent, gpu_memory};
 use crate::fence::{self, Action};
 use crate::ledger::{Event, NodeState, Suspects};
 use crate::model::{CgroupVersion, Origin, Record};
@@ -33,7 +33,7 @@ fn suspects(agent: &Agent, node: &NodeState) -> Suspects {
     Suspects {
         allocations: node
             .records()
-            .filter(|record| differs(node, record).unwrap_or(true))
+            .filter(|record| differs(agent, node, record).unwrap_or(true))
             .map(|it| it.id.clone())
             .collect(),
         guards: agent.fence.guards().iter().filter(is_open).cloned().collect(),
@@ -41,7 +41,7 @@ fn suspects(agent: &Agent, node: &NodeState) -> Suspects {
     }
 }
 
-fn differs(node: &NodeState, record: &Record) -> Result<bool> {
+fn differs(agent: &Agent, node: &NodeState, record: &Record) -> Result<bool> {
     let Some(cgroup) = record.cgroup().filter(|_| record.is_fenced()) else { return Ok(false) };
     if fence::read_record(cgroup)?.is_none() || (record.ends_with_processes() && !fence::is_occupied(cgroup)?) {
         return Ok(true);
@@ -59,5 +59,5 @@ fn differs(node: &NodeState, record: &Record) -> Result<bool> {
             return Ok(true);
         }
     }
-    fence::enforce(cgroup, &policy, Action::Check)
+    Ok(fence::enforce(cgroup, &policy, Action::Check)? || gpu_memory::limit(agent, node, record, Action::Check)?)
 }

@@ -24,7 +24,8 @@ pub(in crate::agent) fn run(agent: &Agent, polls: &Receiver<Poll>) {
 pub(in crate::agent) fn round(agent: &Agent, hold_driver: bool) -> GpuRound {
     agent.hardware.hold_driver(hold_driver);
     // Discovery takes NVML's readings too.
-    let (began, discovery) = (now().uptime, agent.hardware.discover());
+    let (began, mut discovery) = (now().uptime, agent.hardware.discover());
+    discovery.hard_limits = agent.hardware.hard_limits(&discovery.gpus, &agent.fence.gpu_memory_controllers());
     let report = report(agent, &discovery.gpus, agent.hardware.read(&discovery.gpus));
     GpuRound { began, discovery, report, uncordon: None }
 }

@@ -74,6 +74,7 @@ pub(crate) fn allocation(snapshot: &Snapshot, record: &Record) -> wire::Allocati
             devices: true,
             cpu: cgroup.cpu.is_some(),
             memory: cgroup.memory.is_some(),
+            gpu_memory: snapshot.node.enforces_gpu_memory(record),
         }),
         created_at: record.created_at,
         granted_at: record.granted_at().map(|at| at.wall),
@@ -82,5 +83,27 @@ pub(crate) fn allocation(snapshot: &Snapshot, record: &Record) -> wire::Allocati
         release_reason: record.release_reason(),
         release_detail: record.release_detail(),
         exit_code: record.exit_code(),
+        stats: stats(record),
+        idle_seconds: snapshot.node.idle_time(record).map(|time| time.as_secs()),
+        retry_of: record.retry_of.clone(),
+        retried_as: record.retried_as().cloned(),
     }
+}
+
+fn stats(record: &Record) -> wire::Stats {
+    let (measured, totals) = (&record.measured, record.measured.totals());
+    let end = record.released_at().unwrap_or_else(wire::Timestamp::now);
+    let held = record.granted_at().map_or(0.0, |at| end.duration_since(at.wall).as_secs_f64().max(0.0));
+    wire::Stats {
+        gpu_seconds: rounded(record.gpus().iter().fold(0.0, |sum, grant| sum + grant.fraction * held)),
+        idle_gpu_seconds: totals.idle_gpu_seconds.map(rounded),
+        mean_utilization_percent: measured.mean_utilization_percent().map(rounded),
+        peak_gpu_memory_mib: measured.peak_memory_mib,
+        energy_joules: totals.energy_joules.map(rounded),
+    }
+}
+
+/// Times are kept to the microsecond.
+pub(in crate::api) fn rounded(amount: f64) -> f64 {
+    (amount * 1e6).round() / 1e6
 }

@@ -12,6 +12,7 @@ pub(in crate::api) fn gpu(snapshot: &Snapshot, index: usize, known: &KnownGpu) -
     let (node, gpu, reading) = (&snapshot.node, &known.gpu, snapshot.node.readings().get(&known.gpu.id));
     let (withheld, users) = (node.withheld(known), node.users(known).iter().cloned());
     let last_grant = node.holders(known).filter_map(|(id, _)| Some(node.record(id)?.granted_at()?.wall)).max();
+    let hard_limit = node.discovery().hard_limits.get(&gpu.id);
     wire::Gpu {
         id: gpu.id.clone(),
         index: index as u32,
@@ -27,6 +28,8 @@ pub(in crate::api) fn gpu(snapshot: &Snapshot, index: usize, known: &KnownGpu) -
         temperature_celsius: reading.and_then(|reading| reading.temperature_celsius),
         idle_since: reading.and_then(|reading| Some(reading.idle_since?.max(last_grant?))),
         drives_display: reading.is_some_and(|reading| reading.drives_display),
+        hard_memory_limits: hard_limit.is_some_and(Result::is_ok),
+        hard_memory_limits_need: hard_limit.and_then(|support| support.err()).map(String::from),
         processes: users
             .map(|user| wire::GpuProcess {
                 pid: user.pid,

@@ -1,5 +1,6 @@
 //! `wait`, `cancel`, `extend` and `exec`.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -16,9 +17,17 @@ use crate::client::Client;
 use crate::model::words;
 use crate::wire::{Allocation, AllocationFilter, Change, Release, State};
 
-/// All of them, before anything is done to one: a name may be wrong.
+/// All of them, before anything is done to one: a name may be wrong. One that was preempted stands for its retry.
 fn find_each(client: &Client, jobs: &[String]) -> Result<Vec<Allocation>> {
-    Ok(jobs.iter().map(|job| find(client, job)).collect::<Result<Vec<_>>>()?.concat())
+    let (mut found, mut seen) =
+        (jobs.iter().map(|job| find(client, job)).collect::<Result<Vec<_>>>()?.concat(), BTreeSet::new());
+    for job in &mut found {
+        while let Some(retry) = job.retried_as.clone().filter(|_| job.state == State::Released) {
+            *job = when_ready(|| client.allocation(&retry))?;
+        }
+    }
+    found.retain(|job| seen.insert(job.id.clone()));
+    Ok(found)
 }
 
 #[derive(Args)]
@@ -33,8 +42,10 @@ impl Wait {
         let client = connection.client()?;
         let mut jobs = find_each(&client, &self.jobs)?;
         for job in &mut jobs {
-            while job.state != State::Released {
-                *job = through_restarts(|| client.wait(&job.id, State::Released, Duration::from_secs(60)))?;
+            while let Some(id) =
+                if job.state == State::Released { job.retried_as.clone() } else { Some(job.id.clone()) }
+            {
+                *job = through_restarts(|| client.wait(&id, State::Released, Duration::from_secs(60)))?;
             }
             if has_failed(job) {
                 output::note(format_args!("{} {}", job.id, summary(job)));

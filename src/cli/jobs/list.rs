@@ -98,6 +98,7 @@ fn row(job: &Allocation, now: Timestamp) -> [String; 8] {
         (State::Queued, ..) => {
             format!("queued ({})", job.waiting.as_ref().map(|why| word(why.reason)).unwrap_or_default())
         }
+        (State::Active, ..) if job.idle_seconds.is_some() => "running (idle)".into(),
         (State::Active, ..) => "running".into(),
         (State::Releasing, ..) => "ending".into(),
         (_, Some(ReleaseReason::Exited), Some(0)) => "done".into(),
@@ -118,8 +119,7 @@ fn row(job: &Allocation, now: Timestamp) -> [String; 8] {
 
 fn write_trace(jobs: &[Allocation], now: Timestamp) -> Result<()> {
     let first = jobs.iter().map(|job| job.created_at).min().unwrap_or(now);
-    let mut table = csv::Writer::from_writer(Vec::new());
-    table.write_record([
+    let header = [
         "submit_seconds",
         "user",
         "gpus",
@@ -130,33 +130,20 @@ fn write_trace(jobs: &[Allocation], now: Timestamp) -> Result<()> {
         "release_reason",
         "exit_code",
         "command",
-    ])?;
-    for (job, ran) in jobs.iter().filter_map(|job| Some((job, seconds_run(job, now)?))) {
-        table.write_record([
+    ];
+    let row = |(job, ran): (&Allocation, f64)| {
+        [
             format!("{:.3}", job.created_at.duration_since(first).as_secs_f64()),
-            as_text(user(job)),
+            output::as_cell_text(user(job)),
             job.request.count().to_string(),
             format!("{ran:.3}"),
             job.time_limit_seconds.map(|seconds| seconds.to_string()).unwrap_or_default(),
             job.id.to_string(),
-            as_text(job.request.name.as_deref().unwrap_or_default()),
+            output::as_cell_text(job.request.name.as_deref().unwrap_or_default()),
             word(job.release_reason),
             job.exit_code.map(|code| code.to_string()).unwrap_or_default(),
-            as_text(&command_line(job).unwrap_or_default()),
-        ])?;
-    }
-    Ok(std::io::Write::write_all(&mut std::io::stdout(), &table.into_inner()?)?)
-}
-
-/// A spreadsheet takes a cell that starts with one of these for a formula. Where it splits at semicolons, a cell can
-/// start after one of those too.
-fn as_text(text: &str) -> String {
-    let guard = |part: &str| {
-        if part.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']) {
-            format!("'{part}")
-        } else {
-            part.to_owned()
-        }
+            output::as_cell_text(&command_line(job).unwrap_or_default()),
+        ]
     };
-    output::safe(text).split(';').map(guard).collect::<Vec<_>>().join(";")
+    output::csv(header, jobs.iter().filter_map(|job| Some((job, seconds_run(job, now)?))).map(row))
 }

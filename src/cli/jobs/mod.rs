@@ -4,6 +4,7 @@ mod control;
 mod find;
 mod list;
 mod show;
+mod stats;
 mod submit;
 
 pub(super) use control::{Cancel, Exec, Extend, Wait};

@@ -7,6 +7,7 @@ use clap::Args;
 use jiff::Timestamp;
 
 use super::find::find_one;
+use super::stats;
 use crate::cli::connect::Connection;
 use crate::cli::{output, times};
 use crate::model::words;
@@ -37,7 +38,11 @@ impl Show {
             ("Owner", job.owner.clone()),
             ("Command", command_line(&job)),
             ("Folder", launch.as_ref().and_then(|launch| launch.workdir.clone())),
-            ("Asked for", Some(words::gpus(job.request.count()))),
+            (
+                "Asked for",
+                Some(words::gpus(job.request.count()) + if job.request.preemptible { ", preemptible" } else { "" }),
+            ),
+            ("Retry of", job.retry_of.as_ref().map(ToString::to_string)),
             ("GPUs", Some(indexes.join(", ")).filter(|text| !text.is_empty())),
             ("Time limit", job.time_limit_seconds.map(|seconds| words::duration(Duration::from_secs(seconds)))),
             ("Priority", (job.priority != 0).then(|| job.priority.to_string())),
@@ -49,7 +54,7 @@ impl Show {
             ("Exit code", job.exit_code.map(|code| code.to_string())),
             ("Output", launch.filter(|_| job.granted_at.is_some()).map(|launch| launch.output.unwrap_or_else(log))),
         ];
-        rows.into_iter().try_for_each(|(title, text)| {
+        rows.into_iter().chain(stats::rows(&job, &client.gpus()?.gpus)).try_for_each(|(title, text)| {
             text.map_or(Ok(()), |text| output::line(format_args!("  {title:<11} {text}")))
         })
     }
@@ -57,11 +62,14 @@ impl Show {
 
 pub(super) fn summary(job: &Allocation) -> String {
     let detail = job.release_detail.as_ref().map(|detail| format!(" {detail}")).unwrap_or_default();
+    let detail = detail + &job.retried_as.as_ref().map(|id| format!(" It runs again as {id}.")).unwrap_or_default();
     match (job.state, job.exit_code) {
         (State::Queued, _) => {
             format!("is queued at position {}: {}.", job.queue_position.unwrap_or(1), why_it_waits(job))
         }
-        (State::Active, None) => "is running.".into(),
+        (State::Active, None) => job.idle_seconds.map_or("is running.".into(), |seconds| {
+            format!("is running, and has left its GPUs idle for {}.", words::duration(Duration::from_secs(seconds)))
+        }),
         (State::Active, Some(code)) => {
             format!(
                 "keeps its GPUs: its command has exited with {code}, but left processes behind. To end them: gpufence cancel {}",

@@ -25,6 +25,9 @@ pub(in crate::cli) struct Submit {
     /// Append its output to this file, in place of its log. %j is its id, and %a its index
     #[arg(short, long, value_name = "FILE")]
     output: Option<String>,
+    /// With --preemptible: queue the command again each time that it is preempted
+    #[arg(long, requires = "preemptible")]
+    requeue: bool,
     /// The command, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<String>,
@@ -56,7 +59,8 @@ impl Submit {
         let workdir = Some(folder.map_err(|folder| anyhow!("the working folder's name, {folder:?}, is not UTF-8"))?);
         let launch = Launch { env: environment(), workdir, ..Launch::new(self.command, "") };
         let array = self.array.as_ref().map(|array| Array { id: id.to_string(), max_running: array.max_running });
-        let request = Request { queue: true, after: after.into_iter().collect(), array, ..request };
+        let request =
+            Request { queue: true, after: after.into_iter().collect(), array, requeue: self.requeue, ..request };
         let job = |index: Option<u32>| {
             let number = index.map(|index| index.to_string());
             let id: AllocationId = number.as_ref().map_or(Ok(id.clone()), |number| format!("{id}-{number}").parse())?;

@@ -54,7 +54,8 @@ pub(super) fn draw(screen: &mut Screen, report: &Report, now: Timestamp) {
         plain(format_args!("{count} reserved for {whom} from {from} until {until}{reason}"))
     });
     let warnings = node.warnings.iter().map(|warning| styled(NOTABLE, format_args!("warning: {}", warning.detail)));
-    let notes: Vec<Cell> = notes(gpus).into_iter().chain(reserved).chain(warnings).collect();
+    let notes: Vec<Cell> =
+        notes(gpus).into_iter().chain(job_notes(gpus, allocations)).chain(reserved).chain(warnings).collect();
     if !notes.is_empty() {
         screen.text.push('\n');
         notes.iter().for_each(|note| screen.paragraph(note));
@@ -147,11 +148,38 @@ fn wants(request: &Request) -> String {
     };
     let parts = [
         Some(gpus),
+        request.preemptible.then(|| "preemptible".into()),
         request.model.clone(),
         request.min_gpu_memory_mib.map(|mib| format!("at least {}G", gib(mib))),
         request.share_mib.map(|mib| format!("a share of {}G", gib(mib))),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+/// The jobs that are idle or preemptible, and what holds the shares to their sizes.
+fn job_notes(gpus: &[Gpu], allocations: &[Allocation]) -> Vec<Cell> {
+    let mut notes = Vec::new();
+    for (one, seconds) in allocations.iter().filter_map(|one| Some((one, one.idle_seconds?))) {
+        notes.push(styled(NOTABLE, format_args!("{} has left its GPUs idle for {}", one.id, span(seconds as i64))));
+    }
+    let holds = |gpu: &Gpu, one: &Allocation| gpu.allocations.contains(&one.id);
+    let is_lent = |gpu: &Gpu| allocations.iter().any(|one| one.request.preemptible && holds(gpu, one));
+    for run in gpus.chunk_by(|a, b| is_lent(a) == is_lent(b)).filter(|run| is_lent(&run[0])) {
+        notes.push(plain(format_args!("{}: preemptible jobs, which end when an ordinary job waits", named(run))));
+    }
+    let how = |gpu: &Gpu| {
+        let mut shares = allocations.iter().filter(|one| one.request.share_mib.is_some() && holds(gpu, one)).peekable();
+        shares.peek()?;
+        Some(match (shares.find(|one| !one.enforced.gpu_memory), &gpu.hard_memory_limits_need) {
+            (None, _) => "each share has a hard limit on its memory".into(),
+            (Some(_), Some(need)) => format!("shares are only policed. A hard limit needs {need}"),
+            (Some(one), None) => format!("the share of {} is only policed, though new ones get a hard limit", one.id),
+        })
+    };
+    for run in gpus.chunk_by(|a, b| how(a) == how(b)) {
+        notes.extend(how(&run[0]).map(|how| plain(format_args!("{}: {how}", named(run)))));
+    }
+    notes
 }
 
 /// Why GPUs are withheld, and the processes that are on a GPU without holding it.

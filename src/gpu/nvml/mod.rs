@@ -12,7 +12,10 @@ mod session;
 mod survey;
 
 use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -46,6 +49,8 @@ struct KnownState {
     faults: Vec<CardFault>,
     /// How often each card has raised each XID.
     xids: BTreeMap<PciAddress, BTreeMap<u64, u64>>,
+    /// Whether each card has hard limits on memory. It stands while the library hangs, so that shares then fail.
+    can_limit_memory: BTreeMap<PciAddress, bool>,
     warnings: Vec<Warning>,
     /// Kept only for a report.
     answers: Option<Answers>,
@@ -141,6 +146,29 @@ impl Nvml {
 
     pub(super) fn recorded(&self) -> Answers {
         lock(&self.known_state).answers.clone().unwrap_or_default()
+    }
+
+    /// Whether the driver has hard limits for this card, asked about the root of the cgroups. `None` if it cannot say.
+    pub(super) fn can_limit_memory(&self, address: PciAddress, mount: &Path) -> Option<bool> {
+        if let Some(known) = lock(&self.known_state).can_limit_memory.get(&address) {
+            return Some(*known);
+        }
+        let can = !self.memory_limit(address, mount, None)?.is_err_and(connection::Error::is_unsupported);
+        // A card that is lost, or a stale library, gives some other error whatever the driver has.
+        let is_well = lock(&self.known_state).samples.contains_key(&(address, None));
+        lock(&self.known_state).can_limit_memory.extend(is_well.then_some((address, can)));
+        is_well.then_some(can)
+    }
+
+    /// A cgroup's hard limit on a card, after setting it to `set_to`. `None` if there is no answer.
+    pub(super) fn memory_limit(
+        &self,
+        address: PciAddress,
+        cgroup: &Path,
+        set_to: Option<u64>,
+    ) -> Option<Result<Option<u64>, connection::Error>> {
+        let cgroup = CString::new(cgroup.as_os_str().as_bytes()).ok()?;
+        self.worker.run(ROUND_LIMIT, move |driver| driver.memory_limit(address, &cgroup, set_to))?
     }
 
     pub(super) fn can_ask(&self) -> bool {

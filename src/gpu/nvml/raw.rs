@@ -1,6 +1,6 @@
 //! The calls that `nvml-wrapper` lacks or gets wrong, made through its table of symbols.
 
-use std::ffi::c_uint;
+use std::ffi::{CStr, c_char, c_uint, c_void};
 use std::mem;
 
 use nvml_wrapper::Device;
@@ -113,6 +113,40 @@ pub(super) fn shares_page_tables(device: &Device) -> Result<bool, NvmlError> {
         nvml_try(call(device.handle(), &mut mode))?;
         Ok(mode.value == ADDRESS_TRANSLATION)
     }
+}
+
+/// `nvmlGetMemoryLimits_v1_t`. The struct that sets them is the same without its last field.
+#[repr(C)]
+struct MemoryLimits {
+    cgroup: *const c_char,
+    soft: u64,
+    hard: u64,
+    used: u64,
+}
+
+/// The calls of driver R615, which the wrapper's table lacks. Gives the struct's hard limit afterwards.
+fn call_on_limits(device: &Device, name: &[u8], cgroup: &CStr, hard: u64) -> Result<u64, NvmlError> {
+    type Call = unsafe extern "C" fn(*mut c_void, *mut MemoryLimits) -> u32;
+    let mut limits = MemoryLimits { cgroup: cgroup.as_ptr(), soft: 0, hard, used: 0 };
+    // SAFETY: both calls have this signature in nvml.h, the handle is one of this library's, and the path outlives it.
+    unsafe {
+        let call = device.nvml().lib().__library.get::<Call>(name).map_err(|_| NvmlError::FunctionNotFound)?;
+        nvml_try(call(device.handle().cast(), &mut limits))?;
+    }
+    Ok(limits.hard)
+}
+
+/// The most that a cgroup may allocate on a GPU, in bytes.
+pub(super) fn memory_limit(device: &Device, cgroup: &CStr) -> Result<Option<u64>, NvmlError> {
+    match call_on_limits(device, b"nvmlDeviceGetMemoryLimits_v1", cgroup, 0) {
+        Ok(NO_SIZE) | Err(NvmlError::NotFound) => Ok(None),
+        answer => answer.map(Some),
+    }
+}
+
+/// It sets no soft limit: with every share held to its size, each can have all of its own.
+pub(super) fn set_memory_limit(device: &Device, cgroup: &CStr, bytes: u64) -> Result<(), NvmlError> {
+    call_on_limits(device, b"nvmlDeviceSetMemoryLimits_v1", cgroup, bytes).map(drop)
 }
 
 /// Of faulty rows of memory onto spare ones.

@@ -36,7 +36,10 @@ pub(super) fn of_card(card: &Handle, facts: &Facts) -> Samples {
         processes: processes(gpu),
     };
     if !facts.mig_enabled {
-        return Samples::from([((card.address(), None), sample(card))]);
+        // It is counted for the card only, so a slice has none.
+        let mut whole = sample(card);
+        whole.reading.energy_millijoules = card.ask("energy", |device| device.total_energy_consumption()).ok();
+        return Samples::from([((card.address(), None), whole)]);
     }
     let of_slice = |instance| Some(((card.address(), Some(instance)), sample(&slice_of(card, facts, instance)?)));
     facts.slices.iter().map(|slice| slice.instance).filter_map(of_slice).collect()

@@ -1,6 +1,7 @@
 //! The NVML thread's work: opening and closing the library, and one round of looking.
 
 use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -72,7 +73,11 @@ impl Driver {
         if self.connection.is_none() && is_wanted && self.next_try <= Instant::now() {
             (self.has_tried, self.opened_with) = (true, cards.iter().map(|card| card.address).collect());
             match self.origin.open() {
-                Ok(backend) => self.connection = Some(Connection::new(backend, self.known_state.clone())),
+                Ok(backend) => {
+                    self.connection = Some(Connection::new(backend, self.known_state.clone()));
+                    // It may be another version now.
+                    lock(&self.known_state).can_limit_memory.clear();
+                }
                 Err(cause) => self.fail(&cause),
             }
         }
@@ -195,6 +200,21 @@ impl Driver {
         if let Some(fault) = self.rules.fault(symptom).filter(|fault| fault.remedy != Remedy::Wait) {
             lock(&self.known_state).report(CardFault { address, instance, fault });
         }
+    }
+
+    /// Sets it first, with `set_to`. `None` while the library is closed.
+    pub(super) fn memory_limit(
+        &self,
+        address: PciAddress,
+        cgroup: &CStr,
+        set_to: Option<u64>,
+    ) -> Option<Result<Option<u64>, Error>> {
+        Some(self.connection.as_ref()?.card(address).and_then(|card| {
+            if let Some(bytes) = set_to {
+                card.ask("set memory limit", |device| raw::set_memory_limit(device, cgroup, bytes))?;
+            }
+            card.ask("memory limit", |device| raw::memory_limit(device, cgroup))
+        }))
     }
 
     pub(super) fn processes(&self, targets: &[Target]) -> Samples {

@@ -26,11 +26,11 @@ fn each_xid_has_the_action_of_nvidias_catalogue() {
 fn any_call_about_a_card_can_be_the_one_that_reports_it_lost() {
     let source = include_str!("../../../tests/hardware/nvml.c");
     let functions = source.lines().filter_map(|line| line.strip_prefix("nvmlReturn_t ")?.split('(').next());
-    // These are made only where a driver lacks another call, or a card has no memory.
+    // These are made only where a driver lacks another call, a card has no memory, or a share is granted.
     let is_rare = |name: &&str| {
         name.ends_with(['V'])
             || name.ends_with("Processes_v2")
-            || ["MemoryInfo", "MemSizeInfo", "AddressingMode"].iter().any(|end| name.ends_with(end))
+            || ["MemoryInfo", "MemSizeInfo", "AddressingMode", "Limits_v1"].iter().any(|end| name.ends_with(end))
     };
     let machine = Machine::nvidia(&[0, 1, 2]);
     machine.link(0, 1, 1);

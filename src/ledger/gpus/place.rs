@@ -44,7 +44,16 @@ impl NodeState {
     pub(in crate::ledger) fn grant(&self, index: usize, share_mib: Option<u64>) -> Grant {
         let gpu = self.inventory.gpus[index].gpu.clone();
         let fraction = share_mib.zip(gpu.memory_mib).map_or(1.0, |(share, all)| share as f64 / all as f64);
-        Grant { id: gpu.id, uuid: gpu.uuid, index: index as u32, vendor: gpu.vendor, devices: gpu.devices, fraction }
+        let hard_limit = share_mib.and_then(|_| self.discovery.hard_limits.get(&gpu.id)?.ok());
+        Grant {
+            id: gpu.id,
+            uuid: gpu.uuid,
+            index: index as u32,
+            vendor: gpu.vendor,
+            devices: gpu.devices,
+            fraction,
+            hard_limit,
+        }
     }
 
     fn rank(&self, index: usize, request: &Request) -> Rank {

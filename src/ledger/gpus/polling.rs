@@ -52,6 +52,7 @@ impl Ledger {
         self.polling.known_as = self.node.recall_ids(&found.gpus);
         let mut known = Discovery { links: Links::default(), ..found.clone() };
         known.gpus.iter_mut().for_each(|gpu| gpu.id = self.known_id(&gpu.id));
+        known.hard_limits = found.hard_limits.iter().map(|(id, support)| (self.known_id(id), *support)).collect();
         for (a, first) in found.gpus.iter().enumerate() {
             for (b, second) in found.gpus[..a].iter().enumerate() {
                 known.links.set(&known.gpus[a].id, &known.gpus[b].id, found.links.score(&first.id, &second.id));
@@ -88,6 +89,8 @@ impl Ledger {
         self.announce(unhealthy);
         self.node.readings = Arc::new(readings);
         self.police_shares();
+        self.measure(began);
+        self.warn_of_idleness();
         self.queue_may_move = true;
     }
 

@@ -1,4 +1,5 @@
-//! `after`: an allocation waits until others have ended with exit code 0.
+//! `after`: an allocation waits until others have ended with exit code 0. One that is preempted and queued again
+//! is followed to its retry.
 
 use crate::ledger::{Dependencies, Effect, Failure, Ledger, StoreEffect, unavailable};
 use crate::model::{AllocationId, Code, Phase, Record, Refusal, ReleaseReason, Request};
@@ -7,11 +8,26 @@ impl Ledger {
     /// Has the store asked for those in `after` that the ledger does not have. True if the call goes on later.
     pub(in crate::ledger) fn look_up_dependencies(&mut self, id: &AllocationId, request: &Request) -> bool {
         let asked = |other: &AllocationId| self.work.get(id).is_some_and(|work| work.dependencies.contains_key(other));
-        let unknown = request.after.iter().filter(|other| self.node.record(other).is_none() && !asked(other));
+        let unknown = request.after.iter().map(|other| self.last_try(id, other));
+        let unknown = unknown.filter(|other| self.node.record(other).is_none() && !asked(other));
         let unknown: Vec<AllocationId> = unknown.cloned().collect();
         let must_ask = !unknown.is_empty();
         self.effects.extend(must_ask.then(|| Effect::Store(StoreEffect::LookUpDependencies(id.clone(), unknown))));
         must_ask
+    }
+
+    /// The record of `other`, as far as the call about `id` has had it looked up.
+    fn dependency(&self, id: &AllocationId, other: &AllocationId) -> Option<&Record> {
+        let stored = || self.work.get(id)?.dependencies.get(other)?.as_ref();
+        self.node.record(other).filter(|record| record.is_public()).or_else(stored).map(AsRef::as_ref)
+    }
+
+    fn last_try<'a>(&'a self, id: &AllocationId, mut other: &'a AllocationId) -> &'a AllocationId {
+        let is_released = |record: &&Record| record.phase() == Phase::Released;
+        while let Some(retry) = self.dependency(id, other).filter(is_released).and_then(Record::retried_as) {
+            other = retry;
+        }
+        other
     }
 
     pub(in crate::ledger) fn take_dependencies(&mut self, id: &AllocationId, found: Result<Dependencies, Failure>) {
@@ -31,11 +47,9 @@ impl Ledger {
         request: &Request,
     ) -> Result<(Vec<AllocationId>, Option<String>), Refusal> {
         let (mut pending, mut failure) = (Vec::new(), None);
-        for other in &request.after {
-            let stored = || self.work.get(id)?.dependencies.get(other)?.as_ref();
-            let record = self.node.record(other).filter(|record| record.is_public()).or_else(stored);
-            let record =
-                record.ok_or_else(|| Code::InvalidRequest.because(format!("after: there is no allocation {other}")))?;
+        for other in request.after.iter().map(|other| self.last_try(id, other)) {
+            let unknown = || Code::InvalidRequest.because(format!("after: there is no allocation {other}"));
+            let record = self.dependency(id, other).ok_or_else(unknown)?;
             match record.phase() {
                 Phase::Released => failure = failure.or_else(|| failure_of(other, Some(record))),
                 _ => pending.push(other.clone()),
@@ -47,9 +61,13 @@ impl Ledger {
     /// Lets those who waited for an allocation go on, or ends them. Without a record, it has been lost.
     pub(in crate::ledger) fn tell_dependents(&mut self, ended: &AllocationId, record: Option<&Record>) {
         for id in self.node.records.dependents.get(ended).cloned().unwrap_or_default() {
-            match failure_of(ended, record) {
+            let retry = record.and_then(Record::retried_as);
+            match failure_of(ended, record).filter(|_| retry.is_none()) {
                 Some(detail) => self.begin_release_because(&id, ReleaseReason::DependencyFailed, None, Some(detail)),
-                None => self.node.records.update(&id, |record| record.waits_for.retain(|other| other != ended)),
+                None => self.node.records.update(&id, |record| {
+                    record.waits_for.retain(|other| other != ended);
+                    record.waits_for.extend(retry.cloned());
+                }),
             }
             self.queue_may_move = true;
         }
@@ -64,6 +82,8 @@ impl Ledger {
 
 fn failure_of(id: &AllocationId, record: Option<&Record>) -> Option<String> {
     let what = match record.map(|record| (record.exit_code(), record.granted_at())) {
+        // A command that saves its work on SIGTERM may well exit with 0.
+        _ if record.and_then(Record::release_reason) == Some(ReleaseReason::Preempted) => "was preempted".into(),
         Some((Some(0), _)) => return None,
         Some((Some(code), _)) => format!("ended with exit code {code}"),
         Some((None, Some(_))) => "ended without an exit code".into(),

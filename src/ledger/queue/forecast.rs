@@ -53,7 +53,7 @@ impl Forecast {
             let mut ranks: Vec<_> =
                 node.records.lines.iter().flatten().map(|record| self.order.rank(node, record)).collect();
             ranks.sort_unstable();
-            ranks.into_iter().map(|(_, _, serial)| serial).zip(1..).collect()
+            ranks.into_iter().map(|(.., serial)| serial).zip(1..).collect()
         });
     }
 
@@ -94,12 +94,14 @@ fn estimate(
     now: Now,
 ) -> HashMap<AllocationId, Timestamp> {
     let gpus = &node.inventory.gpus;
-    let mut free_in: Vec<Duration> = gpus.iter().map(|known| node.free_in(known, now)).collect();
+    let mut free_in: Vec<Duration> = gpus.iter().map(|known| node.free_in(known, now, true)).collect();
     let reservations = node.inventory.reservations.values();
     let reopenings: Vec<Duration> =
         reservations.filter_map(|it| it.request.until.duration_since(now.wall).try_into().ok()).collect();
     let mut starts = HashMap::new();
-    for record in front.iter().filter(|record| record.waits_for.is_empty() && node.check_quota(record).is_ok()) {
+    // Any ordinary job that comes later goes before a preemptible one.
+    let can_be_told = |record: &Record| record.waits_for.is_empty() && !record.request.preemptible;
+    for record in front.iter().filter(|record| can_be_told(record) && node.check_quota(record).is_ok()) {
         let (suitable, count) = (planner.suitable(record), record.request.count());
         if !node.are_enough(record, &suitable.in_service) {
             continue;
@@ -156,6 +158,9 @@ impl NodeState {
                 WaitReason::Gpus.because("the GPUs that are free are reserved, and the others are in use")
             }
             Obstacle::Gpus => WaitReason::Gpus.because(self.shortage(record)),
+            Obstacle::Promised => {
+                WaitReason::Gpus.because("other jobs are being ended for it, and it starts when they have gone")
+            }
             Obstacle::Order(first) => {
                 WaitReason::Order.because(format!("{first} is waiting for GPUs, and comes first"))
             }

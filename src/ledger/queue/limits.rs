@@ -14,10 +14,16 @@ fn limited_owner(record: &Record) -> Option<&Owner> {
     record.owner.as_ref().filter(|_| record.limited)
 }
 
+/// Those of a preemptible job count against no limit.
+fn counted_gpus(record: &Record) -> usize {
+    if record.request.preemptible { 0 } else { record.request.count() }
+}
+
 impl NodeState {
-    /// The limits that keep an allocation waiting.
+    /// The limits that keep an allocation waiting. Those to whom GPUs are promised count as having them.
     pub(super) fn check_quota(&self, record: &Record) -> Result<(), String> {
-        if self.records.holding.len() >= MAX_HOLDING {
+        let promised = || self.promised().filter(|other| other.id != record.id);
+        if self.records.holding.len() + promised().count() >= MAX_HOLDING {
             return Err(format!("the node has {MAX_HOLDING} live allocations, which is its limit"));
         }
         if let Some((array, most)) = record.request.array.as_ref().and_then(|array| Some((array, array.max_running?))) {
@@ -25,13 +31,16 @@ impl NodeState {
                 other.request.array.as_ref().is_some_and(|theirs| theirs.id == array.id)
                     && other.owner.as_ref().map(Owner::key) == record.owner.as_ref().map(Owner::key)
             };
-            if self.holding().filter(is_sibling).count() >= most as usize {
+            if self.holding().chain(promised()).filter(is_sibling).count() >= most as usize {
                 return Err(format!("its array may run {most} at a time"));
             }
         }
         let Some(owner) = limited_owner(record) else { return Ok(()) };
         self.check_size(record)?;
-        let (totals, asked) = (self.records.totals(Some(owner)), record.request.count());
+        let (mut totals, asked) = (self.records.totals(Some(owner)), counted_gpus(record));
+        for other in promised().filter(|other| other.owner.as_ref().is_some_and(|theirs| theirs.is(owner))) {
+            (totals.holding, totals.gpus) = (totals.holding + 1, totals.gpus + counted_gpus(other));
+        }
         if totals.holding >= MAX_HOLDING_PER_USER {
             return Err(format!(
                 "{owner} has {MAX_HOLDING_PER_USER} live allocations, which is the limit for one user"
@@ -45,8 +54,11 @@ impl NodeState {
         }
         for group in self.policy.overrides.iter().filter(|entry| asked > 0 && entry.covers(owner)) {
             let Some(most) = group.total_gpus else { continue };
-            let members = self.holding().filter(|other| limited_owner(other).is_some_and(|owner| group.covers(owner)));
-            let held: usize = members.map(|other| other.gpus().len()).sum();
+            let members = self
+                .holding()
+                .chain(promised())
+                .filter(|other| limited_owner(other).is_some_and(|owner| group.covers(owner)));
+            let held: usize = members.map(counted_gpus).sum();
             if held + asked > most {
                 return Err(format!(
                     "the group {} holds {}, and its total_gpus is {most}",
@@ -66,7 +78,7 @@ impl NodeState {
             totals.filter_map(|group| Some((group.total_gpus?, format!("total_gpus of the group {}", group.name))));
         let mut limits =
             self.policy.max_gpus_of(owner).map(|most| (most, "users.max_gpus".into())).into_iter().chain(totals);
-        match limits.find(|(most, _)| record.request.count() > *most) {
+        match limits.find(|(most, _)| counted_gpus(record) > *most) {
             Some((most, name)) => Err(format!(
                 "the request is for {}, and {name} is {most}, so it cannot start unless that limit is raised",
                 words::gpus(record.request.count())

@@ -43,6 +43,8 @@ pub(super) struct Kind {
     /// With how many of it may run at once.
     array: Option<(String, u32)>,
     has_dependencies: bool,
+    preemptible: bool,
+    promised: Vec<GpuId>,
 }
 
 impl Kind {
@@ -56,6 +58,8 @@ impl Kind {
             time_limit: record.time_limit,
             array: record.request.array.as_ref().and_then(|array| Some((array.id.clone(), array.max_running?))),
             has_dependencies: !record.waits_for.is_empty(),
+            preemptible: record.request.preemptible,
+            promised: record.promised.clone(),
         }
     }
 }

@@ -3,20 +3,23 @@
 //! | File | Has the rules of |
 //! |---|---|
 //! | `lines` | Which waiting allocations are alike, so that only the first of them need be looked at |
-//! | `order` | Priority, then arrival or fair share |
+//! | `order` | Ordinary jobs first, then priority, then arrival or fair share |
 //! | `limits` | What one user, group or array may hold |
 //! | `dependencies` | `after` |
 //! | `reservations` | GPUs that are kept for some users, or for maintenance |
 //! | `planner` | Who may start now, and backfill |
+//! | `make_room`, `retry` | Ending idle and preemptible jobs for one that waits, and queueing a command again |
 //! | `forecast` | Positions, reasons and estimated starts, for readers |
 
 mod dependencies;
 mod forecast;
 mod limits;
 mod lines;
+mod make_room;
 mod order;
 mod planner;
 mod reservations;
+mod retry;
 
 pub(crate) use forecast::Forecast;
 pub(super) use lines::Lines;
@@ -42,7 +45,7 @@ impl Ledger {
                     let (record, gpus) = (record.clone(), self.node.place(record, &usable));
                     self.prepare(record, gpus, true);
                 }
-                None => self.queue_may_move = false,
+                None => self.queue_may_move = self.make_room().is_some(),
             }
         }
     }

@@ -1,6 +1,6 @@
-//! The order of the queue: by priority, and then by arrival. With fair share, a job counts as having arrived
-//! earlier if its owner has used little lately, or if it is small. That head start is bounded, so whoever has
-//! waited long enough comes first.
+//! The order of the queue: ordinary jobs before preemptible ones, then by priority, and then by arrival. With fair
+//! share, a job counts as having arrived earlier if its owner has used little lately, or if it is small. That head
+//! start is bounded, so whoever has waited long enough comes first.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -24,7 +24,7 @@ const FOR_HALF_THE_SIZE: f64 = 1.2 * DAY;
 const SIZES: [f64; 2] = [3600.0, 8.0 * DAY];
 
 /// The lesser goes first.
-pub(super) type Rank = (Reverse<i32>, i64, u64);
+pub(super) type Rank = (bool, Reverse<i32>, i64, u64);
 
 /// The order at one moment.
 #[derive(Clone, Debug)]
@@ -57,7 +57,7 @@ impl Order {
             let for_size = FOR_HALF_THE_SIZE * (SIZES[1] / size.clamp(SIZES[0], SIZES[1])).log2();
             record.created_at.as_millisecond() - ((for_use + for_size) * 1000.0) as i64
         });
-        (Reverse(record.priority), arrival, record.serial)
+        (record.request.preemptible, Reverse(record.priority), arrival, record.serial)
     }
 }
 

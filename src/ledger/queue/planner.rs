@@ -2,7 +2,8 @@
 //!
 //! An allocation that waits only for GPUs **claims** those that suit it, and no others. Nobody behind it gets a
 //! claimed GPU. With backfill, only the first in line claims, and only as many as it needs; a later allocation may
-//! have those too if, by the time limits, it ends before the first can start.
+//! have those too if, by the time limits, it ends before the first can start. GPUs that have been
+//! promised to an allocation are claimed by it from the start, wherever it stands.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -24,6 +25,8 @@ pub(super) enum Obstacle {
     Withheld,
     Reservation(AllocationId),
     Gpus,
+    /// Those that it is to get are not empty yet.
+    Promised,
     /// This other one comes first.
     Order(AllocationId),
 }
@@ -53,13 +56,12 @@ pub(super) struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     pub(super) fn new(node: &'a NodeState, now: Now) -> Self {
-        Self {
-            node,
-            now,
-            claims: vec![None; node.inventory.gpus.len()],
-            claimants: Vec::new(),
-            suitable: BTreeMap::new(),
-        }
+        let claim_on = |known: &KnownGpu| {
+            let by = node.promised().find(|waiter| waiter.promised.contains(&known.gpu.id))?;
+            Some(Claim { by, needed_in: Duration::ZERO })
+        };
+        let claims = node.inventory.gpus.iter().map(claim_on).collect();
+        Self { node, now, claims, claimants: Vec::new(), suitable: BTreeMap::new() }
     }
 
     pub(super) fn suitable(&mut self, record: &Record) -> Rc<Suitable> {
@@ -68,9 +70,9 @@ impl<'a> Planner<'a> {
         self.suitable.entry(Needs::of(record)).or_insert_with(find).clone()
     }
 
-    /// The GPUs that the next in the order may choose from now.
-    pub(super) fn decide(&mut self, record: &'a Record) -> Result<Vec<usize>, Obstacle> {
-        let (node, now) = (self.node, self.now.wall);
+    /// The GPUs that it could have if they were free and nobody stood before it, and if it started within `delay`.
+    fn open(&mut self, record: &Record, delay: Duration) -> Result<Vec<usize>, Obstacle> {
+        let node = self.node;
         if !record.waits_for.is_empty() {
             return Err(Obstacle::Dependency);
         }
@@ -78,20 +80,41 @@ impl<'a> Planner<'a> {
         if record.request.count() == 0 {
             return Ok(Vec::new());
         }
-        let (suitable, are_enough) = (self.suitable(record), |gpus: &[usize]| node.are_enough(record, gpus));
-        if !are_enough(&suitable.in_service) {
+        let suitable = self.suitable(record);
+        if !node.are_enough(record, &suitable.in_service) {
             return Err(Obstacle::Withheld);
         }
-        let id_of = |index: usize| &node.inventory.gpus[index].gpu.id;
-        let against = |index: usize| node.reservation_against(record, id_of(index), now, record.time_limit);
-        let open: Vec<usize> = suitable.in_service.iter().copied().filter(|index| against(*index).is_none()).collect();
-        if let Some((id, _)) =
-            suitable.in_service.iter().find_map(|index| against(*index)).filter(|_| !are_enough(&open))
-        {
-            return Err(Obstacle::Reservation(id.clone()));
+        let span = record.time_limit.map(|limit| limit.saturating_add(delay));
+        let against =
+            |index: &usize| node.reservation_against(record, &node.inventory.gpus[*index].gpu.id, self.now.wall, span);
+        let open: Vec<usize> = suitable.in_service.iter().copied().filter(|index| against(index).is_none()).collect();
+        match suitable.in_service.iter().find_map(against).filter(|_| !node.are_enough(record, &open)) {
+            Some((id, _)) => Err(Obstacle::Reservation(id.clone())),
+            None => Ok(open),
         }
-        let passes = |claim: Claim<'_>| record.time_limit.is_some_and(|limit| limit <= claim.needed_in);
-        let is_usable = |index: &usize| suitable.free.contains(index) && self.claims[*index].is_none_or(passes);
+    }
+
+    /// Whether the claims so far leave it a GPU.
+    fn may_have(&self, record: &Record, index: usize, delay: Duration) -> bool {
+        let ends_by = |time: Duration| record.time_limit.is_some_and(|limit| limit.saturating_add(delay) <= time);
+        self.claims[index].is_none_or(|claim| claim.by.id == record.id || ends_by(claim.needed_in))
+    }
+
+    /// The GPUs that the next in the order could choose from within `delay`, if their holders were gone by then.
+    pub(super) fn reachable(&mut self, record: &Record, delay: Duration) -> Vec<usize> {
+        let open = self.open(record, delay).unwrap_or_default();
+        open.into_iter().filter(|index| self.may_have(record, *index, delay)).collect()
+    }
+
+    /// The GPUs that the next in the order may choose from now.
+    pub(super) fn decide(&mut self, record: &'a Record) -> Result<Vec<usize>, Obstacle> {
+        let (node, now, open) = (self.node, self.now.wall, self.open(record, Duration::ZERO)?);
+        if record.request.count() == 0 {
+            return Ok(open);
+        }
+        let (suitable, are_enough) = (self.suitable(record), |gpus: &[usize]| node.are_enough(record, gpus));
+        let id_of = |index: usize| &node.inventory.gpus[index].gpu.id;
+        let is_usable = |index: &usize| suitable.free.contains(index) && self.may_have(record, *index, Duration::ZERO);
         let usable: Vec<usize> = open.iter().copied().filter(is_usable).collect();
         if are_enough(&usable) {
             // Whoever has a reservation uses that first.
@@ -101,6 +124,9 @@ impl<'a> Planner<'a> {
             let reserved: Vec<usize> = usable.iter().copied().filter(is_reserved).collect();
             self.claim(record, &usable, Duration::ZERO);
             return Ok(if are_enough(&reserved) { reserved } else { usable });
+        }
+        if !record.promised.is_empty() {
+            return Err(Obstacle::Promised);
         }
         let is_ahead = |theirs: &[usize]| open.iter().all(|index| theirs.contains(index));
         if let Some((first, _)) = self.claimants.iter().find(|(_, theirs)| is_ahead(theirs)) {
@@ -133,7 +159,7 @@ impl<'a> Planner<'a> {
         let free_in = |index: usize| match self.claims[index] {
             Some(Claim { by, needed_in }) => needed_in.saturating_add(by.time_limit.unwrap_or(UNKNOWN)),
             None if suitable.free.contains(&index) => Duration::ZERO,
-            None => self.node.free_in(&self.node.inventory.gpus[index], self.now),
+            None => self.node.free_in(&self.node.inventory.gpus[index], self.now, !record.request.preemptible),
         };
         let count = record.request.count();
         let earliest = |mut group: Vec<usize>| {
@@ -154,7 +180,7 @@ impl<'a> Planner<'a> {
 
 impl NodeState {
     /// How long it takes, by the time limits, until nobody holds a GPU.
-    pub(super) fn free_in(&self, known: &KnownGpu, now: Now) -> Duration {
+    pub(super) fn free_in(&self, known: &KnownGpu, now: Now, can_preempt: bool) -> Duration {
         let left = |record: &Record| {
             let granted_at = record.granted_at().unwrap_or(now).uptime;
             let end = record
@@ -162,6 +188,7 @@ impl NodeState {
                 .map(|limit| granted_at.saturating_add(limit))
                 .into_iter()
                 .chain(record.kill_at())
+                .chain((can_preempt && record.request.preemptible).then(|| now.uptime + self.settings.grace))
                 .min();
             end.map_or(UNKNOWN, |end| end.saturating_sub(now.uptime))
         };

@@ -105,7 +105,7 @@ impl NodeState {
                     (
                         clash(&known.gpu.id).is_some(),
                         Reverse(self.withheld(known).is_empty()),
-                        self.free_in(known, now).max(lead),
+                        self.free_in(known, now, false).max(lead),
                     )
                 });
                 offered.iter().take(count).map(|known| known.gpu.id.clone()).collect()

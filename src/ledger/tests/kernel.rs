@@ -29,6 +29,8 @@ pub(super) struct Folder {
     /// The GPU nodes that our fence lets through. `None` is no fence.
     pub fence: Option<BTreeSet<DeviceNumber>>,
     pub label: Option<Record>,
+    /// The hard limit on GPU memory, in MiB.
+    pub gpu_memory: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -53,6 +55,11 @@ pub(super) struct Kernel {
     pub conditions: BTreeMap<DeviceNumber, Fault>,
     /// Not yet reported.
     pub faults: BTreeMap<DeviceNumber, Fault>,
+    /// In percent. The driver does not know that of the others.
+    pub utilization: BTreeMap<DeviceNumber, u32>,
+    pub millijoules: BTreeMap<DeviceNumber, u64>,
+    /// The GPUs whose driver has hard limits.
+    pub hard_limits: BTreeSet<DeviceNumber>,
 }
 
 impl Kernel {
@@ -115,8 +122,10 @@ impl Kernel {
 
     pub(super) fn discovery(&self) -> Discovery {
         let gpu_nodes = self.gpus.iter().flat_map(|gpu| gpu.devices.clone()).collect();
+        let limited = self.gpus.iter().filter(|gpu| self.hard_limits.contains(&gpu.devices[0]));
         Discovery {
             gpus: self.gpus.clone(),
+            hard_limits: limited.map(|gpu| (gpu.id.clone(), Ok(HardLimit::Nvml))).collect(),
             classes: DeviceClasses { gpu_nodes, ..Default::default() },
             ..Default::default()
         }
@@ -131,6 +140,8 @@ impl Kernel {
             };
             let reading = Reading {
                 processes: self.processes.iter().filter_map(listed).collect(),
+                utilization_percent: self.utilization.get(node).copied(),
+                energy_millijoules: self.millijoules.get(node).copied(),
                 fault: self.faults.get(node).cloned(),
                 health: self.conditions.get(node).cloned().map_or(Health::Fit, Health::Unfit),
                 ..Reading::default()

@@ -32,6 +32,9 @@ impl World {
         match task {
             Task::Check => Outcome::Checked(self.check(record, cgroup)),
             Task::Make => Outcome::Made(self.make(record, cgroup)),
+            Task::LimitGpuMemory => {
+                Outcome::GpuMemoryLimited(self.refuses("limit").map(|()| _ = self.limit_gpu_memory(record)))
+            }
             Task::JoinMembers => {
                 Outcome::MembersJoined(record.members.iter().try_for_each(|it| self.join(cgroup, it.process)))
             }
@@ -145,6 +148,13 @@ impl World {
             .is_some_and(|folder| std::mem::replace(&mut folder.fence, wanted.clone()) != wanted)
     }
 
+    /// True if it differed.
+    fn limit_gpu_memory(&mut self, record: &Record) -> bool {
+        let (folder, share) =
+            (record.cgroup().and_then(|it| self.kernel.folders.get_mut(&it.path)), record.request.share_mib);
+        folder.is_some_and(|folder| std::mem::replace(&mut folder.gpu_memory, share) != share)
+    }
+
     fn fence_attached(&mut self, record: &Record, attached: &Attached) -> bool {
         self.kernel.is_same(attached) && self.set_fence(&attached.path, Some(record.devices().collect()))
     }
@@ -208,7 +218,8 @@ impl World {
 
     fn label(&mut self, record: &Record) {
         if let Some(folder) = record.cgroup().and_then(|cgroup| self.kernel.folders.get_mut(&cgroup.path)) {
-            folder.label = Some(Record { members: Vec::new(), ..record.clone() })
+            let measured = Measured { idle_for: None, ..record.measured.clone() };
+            folder.label = Some(Record { members: Vec::new(), measured, ..record.clone() })
                 .filter(|_| self.bug != Some(Bug::WritesNoLabels));
         }
     }
@@ -221,6 +232,10 @@ impl World {
             }
             HostEffect::RemoveCgroup(cgroup) => drop(self.kernel.remove(&cgroup.path)),
             HostEffect::Repair(record) => return Some(Event::Repaired(record.id.clone(), self.repair(&record)?)),
+            HostEffect::RepairGpuMemory(record) => {
+                let outcome = self.fails("limit").map(|()| self.limit_gpu_memory(&record));
+                return Some(Event::GpuMemoryChecked(record.id.clone(), outcome));
+            }
             HostEffect::RepairGuard(guard) => {
                 let state =
                     if self.kernel.folders.contains_key(&guard) { GuardState::Intact } else { GuardState::Missing };
@@ -314,6 +329,11 @@ impl World {
                 if saved.is_ok() {
                     batch.records.iter().for_each(|(id, record)| self.save(id, record.clone()));
                     self.store.sent_launches.extend(batch.launches.clone());
+                    for (first, retry) in &batch.retries {
+                        let launch = self.store.sent_launches.get(first).cloned();
+                        self.store.sent_launches.extend(launch.map(|launch| (retry.clone(), launch)));
+                    }
+                    self.store.holds.extend(batch.holds.clone());
                     self.store.past_use.extend(batch.past_use.clone());
                     self.store.inventory = batch.inventory.clone().or(self.store.inventory.take());
                 }

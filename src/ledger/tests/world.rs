@@ -76,11 +76,13 @@ impl World {
             cpus: 8.0,
             memory_mib: 1024,
             grace: GRACE,
+            poll_interval: Duration::from_secs(1),
             may_launch: true,
             gpus,
             cgroups,
         };
-        let limits = Policy { min_uid: 1000, half_life: Duration::from_secs(3600), ..Policy::default() };
+        let idle = IdlePolicy { below_percent: 5, ..IdlePolicy::default() };
+        let limits = Policy { min_uid: 1000, half_life: Duration::from_secs(3600), idle, ..Policy::default() };
         let mut world = Self {
             ledger: Ledger::new(settings.clone(), limits.clone(), Now::default()),
             kernel: Kernel::default(),
@@ -225,6 +227,16 @@ impl World {
         Box::new(GpuRound { began: self.now.uptime, discovery: self.kernel.discovery(), report, uncordon })
     }
 
+    /// Lets time pass, with a round of readings at the end of each second.
+    pub(super) fn pass_with_readings(&mut self, seconds: u64) {
+        for _ in 0..seconds {
+            self.pass(Duration::from_secs(1));
+            let round = self.round(None);
+            self.handle(Event::GpusPolled(round));
+            self.settle();
+        }
+    }
+
     /// With everything suspect.
     pub(super) fn inspection(&self) -> Event {
         let allocations = self.ledger.node().records().map(|record| record.id.clone()).collect();
@@ -286,13 +298,13 @@ fn is_slow(effect: &Effect) -> bool {
     match effect {
         Effect::Task(record, Task::JoinMembers) => !record.members.is_empty(),
         Effect::Task(_, task) => {
-            use Task::{AskDriver, FindEscaped, Join, Kill, Launch, Signal, Tell, Terminate};
-            matches!(
-                task,
-                Join(_) | Launch { .. } | FindEscaped | Signal(_) | Tell(_) | Terminate | Kill | AskDriver(_)
-            )
+            use Task::*;
+            matches!(task, Join(_) | Launch { .. } | FindEscaped | AskDriver(_) | LimitGpuMemory)
+                || matches!(task, Signal(_) | Tell(_) | Terminate | Kill)
         }
-        Effect::Host(effect) => matches!(effect, HostEffect::PollGpus { .. } | HostEffect::LookUpUsers(_)),
+        Effect::Host(effect) => {
+            matches!(effect, HostEffect::PollGpus { .. } | HostEffect::LookUpUsers(_) | HostEffect::RepairGpuMemory(_))
+        }
         Effect::Store(_) | Effect::Publish(_) => false,
     }
 }

@@ -40,9 +40,11 @@ const EXIT: &str = "exit";
 /// If staging takes longer, the launch is answered, and a failure goes to its log instead.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// What the agent tells a supervisor, once that is inside the fence.
+/// What the agent tells a supervisor.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Order {
+    /// It joins by these before it does anything else.
+    pub procs_files: Vec<PathBuf>,
     pub launch: Launch,
     pub allocation_env: BTreeMap<String, String>,
     pub folder: PathBuf,
@@ -55,6 +57,8 @@ pub(crate) enum Outcome {
     /// With the command's pid, if this supervisor has just started it.
     Running(Option<u32>),
     Failed(String),
+    /// It could not get behind the fence, and has started nothing.
+    NotFenced(String),
 }
 
 /// A supervisor that waits for its order. It ends by itself if none comes.
@@ -90,7 +94,7 @@ impl Supervisor {
             let mut answer = Vec::new();
             self.line.read_to_end(&mut answer).await?;
             let outcome = serde_json::from_slice(&answer).context("the supervisor ended without an answer")?;
-            if matches!(outcome, Outcome::Failed(_)) {
+            if !matches!(outcome, Outcome::Running(_)) {
                 // It must be out of the cgroup before anybody takes it for a job.
                 self.child.wait().await?;
             }

@@ -16,7 +16,7 @@ use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, s
 
 use super::{EXIT, Order, Outcome, command, inherited, open_log};
 use crate::model::Stream;
-use crate::process::users;
+use crate::process::{enter_cgroups, users};
 
 /// The exit code of a command that could not be started.
 const NOT_STARTED: i32 = 127;
@@ -33,6 +33,9 @@ pub(crate) fn supervise() -> Result<()> {
     let order: Order = serde_json::from_str(&io::read_to_string(&agent)?)?;
     let exit_path = order.folder.join(EXIT);
     let mut tell = |outcome: Outcome| agent.write_all(&serde_json::to_vec(&outcome)?);
+    if let Err(error) = enter_cgroups(&order.procs_files) {
+        return Ok(tell(Outcome::NotFenced(error.to_string()))?);
+    }
     // Room for the exit code is taken now, in case the disk fills up.
     let exit_file =
         match private().create_new(true).open(&exit_path).and_then(|mut file| file.write_all(b"    ").map(|()| file)) {

@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::mem::MaybeUninit;
 
 use nix::errno::Errno;
-use nix::unistd::{Gid, Uid, User, getgrouplist};
+use nix::unistd::{Gid, Group, Uid, User, getgrouplist};
 
 /// Enough for a group of a million members.
 const MAX_GROUP_BYTES: usize = 64 << 20;
@@ -27,6 +27,10 @@ pub(super) fn user_by_name_or_uid(name: &str) -> nix::Result<Option<User>> {
 pub(super) fn groups_of(user: &User) -> nix::Result<Vec<u32>> {
     let name = CString::new(user.name.as_str()).map_err(|_| Errno::EINVAL)?;
     Ok(getgrouplist(&name, user.gid)?.into_iter().map(Gid::as_raw).collect())
+}
+
+pub(super) fn group_name(gid: u32) -> Option<String> {
+    Some(Group::from_gid(Gid::from_raw(gid)).ok()??.name)
 }
 
 /// The buffer has to hold every member's name, and nix's `Group::from_name` gives up at 1 MiB.

@@ -28,6 +28,7 @@ pub(in crate::api) struct Counts {
     releases: Family<Labels, Counter>,
     faults: Counter,
     seen: Mutex<Option<Seen>>,
+    pub(super) usage: super::usage::Usage,
 }
 
 /// How far the events have been counted.
@@ -73,6 +74,7 @@ impl Counts {
             releases: Family::default(),
             faults: Counter::default(),
             seen: Mutex::default(),
+            usage: Default::default(),
         };
         // `increase` misses the first step of a series that does not start at 0, and these call for an alert.
         for code in [Code::EnforcementFailed, Code::StoreUnavailable, Code::Internal] {

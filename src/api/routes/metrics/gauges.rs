@@ -35,6 +35,9 @@ pub(super) fn register(registry: &mut Registry, agent: &Agent, snapshot: &Snapsh
     registry.register("queue_length", "Allocations that wait", ConstGauge::new(queued().count()));
     registry.register("queue_oldest_seconds", "The longest wait so far in the queue", ConstGauge::new(oldest));
 
+    let idle = snapshot.node.holding().filter(|record| snapshot.node.idle_time(record).is_some()).count();
+    registry.register("idle_jobs", "Allocations that have been idle for idle.after_seconds", ConstGauge::new(idle));
+
     register_gpus(registry, &view::gpus(snapshot), now);
     family(registry, "gpu_held_ratio", "How much of a GPU an owner holds", holdings(snapshot));
 }

@@ -1,7 +1,8 @@
-//! Prometheus metrics. No label has an allocation's id or labels, so the series are bounded.
+//! Prometheus metrics. No label has an allocation's id, and the series are bounded.
 
 mod counts;
 mod gauges;
+mod usage;
 
 use std::sync::Arc;
 
@@ -33,6 +34,7 @@ fn scrape(call: &Call, api: &Api) -> impl IntoResponse + use<> {
     let (mut registry, snapshot) = (Registry::with_prefix("gpufence"), call.agent.snapshot());
     gauges::register(&mut registry, &call.agent, &snapshot);
     api.counts.register(&mut registry, &snapshot);
+    api.counts.usage.register(&mut registry, &call.agent);
     let mut text = String::new();
     encode(&mut text, &registry).expect("a string takes any write");
     ([(header::CONTENT_TYPE, CONTENT_TYPE)], text)

@@ -9,6 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 
+use super::kernel::node;
 use super::world::{Bug, World};
 use promises::Promises;
 use steps::Step;
@@ -19,25 +20,28 @@ struct Simulation {
     world: World,
     promises: Promises,
     crashes: u64,
+    /// How many waiting jobs have been seen to start after others were ended for them.
+    rooms: u64,
 }
 
-/// The number of crashes, or the promise that was broken.
-fn run(steps: &[Step], bug: Option<Bug>) -> Result<u64, String> {
+/// The numbers of crashes and of rooms, or the promise that was broken.
+fn run(steps: &[Step], bug: Option<Bug>) -> Result<(u64, u64), String> {
     simulate(steps, bug, false)
 }
 
-fn simulate(steps: &[Step], bug: Option<Bug>, is_traced: bool) -> Result<u64, String> {
-    let mut simulation = Simulation { world: World::new(), promises: Promises::default(), crashes: 0 };
+fn simulate(steps: &[Step], bug: Option<Bug>, is_traced: bool) -> Result<(u64, u64), String> {
+    let mut simulation = Simulation { world: World::new(), promises: Promises::default(), crashes: 0, rooms: 0 };
+    simulation.world.kernel.hard_limits.extend([0, 1].map(node));
+    simulation.world.kernel.utilization.extend([1, 2].map(|gpu| (node(gpu), 0)));
     (simulation.world.bug, simulation.world.is_traced) = (bug, is_traced);
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         steps.iter().try_for_each(|step| {
             is_traced.then(|| println!("{}", describe(step)));
-            simulation.take(step);
-            simulation.check()
+            simulation.take(step)
         })?;
         simulation.check_that_all_ends()
     }));
-    outcome.unwrap_or_else(|_| Err("a panic".into())).map(|()| simulation.crashes)
+    outcome.unwrap_or_else(|_| Err("a panic".into())).map(|()| (simulation.crashes, simulation.rooms))
 }
 
 fn steps(seed: u64) -> Vec<Step> {
@@ -67,15 +71,17 @@ fn describe(step: &Step) -> String {
 fn no_order_of_events_failures_and_crashes_breaks_a_promise() {
     let number = |name: &str, default: u64| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let (wanted, first) = (number("GPUFENCE_CRASHES", 3000), number("GPUFENCE_SEED", 0));
-    let (mut crashes, mut seed) = (0, first);
+    let (mut crashes, mut rooms, mut seed) = (0, 0, first);
     while crashes < wanted {
-        crashes += run(&steps(seed), None).unwrap_or_else(|_| {
+        let counts = run(&steps(seed), None).unwrap_or_else(|_| {
             let broken = simulate(&shrink(steps(seed), None), None, true).unwrap_err();
             panic!("with GPUFENCE_SEED={seed}, the steps above break promise {broken}")
         });
-        seed += 1;
+        (crashes, rooms, seed) = (crashes + counts.0, rooms + counts.1, seed + 1);
     }
     println!("{crashes} crashes in {} steps of {} seeds", (seed - first) * STEPS as u64, seed - first);
+    println!("{rooms} waiting jobs had others ended for them while nothing failed, and all started");
+    assert!(rooms >= crashes / 1000, "the steps hardly ever end a job for another");
 }
 
 #[test]

@@ -35,6 +35,7 @@ pub(super) struct Promises {
     has_lost_store: bool,
     has_rebooted: bool,
     pub has_drained: bool,
+    pub may_end_idle: bool,
     checked_signals: usize,
 }
 
@@ -81,6 +82,10 @@ impl Promises {
     }
 }
 
+fn has_succeeded(record: &Record) -> bool {
+    record.exit_code() == Some(0) && record.release_reason() != Some(ReleaseReason::Preempted)
+}
+
 impl Simulation {
     pub(super) fn check(&mut self) -> Result<(), String> {
         self.check_replies()?;
@@ -93,8 +98,13 @@ impl Simulation {
         Ok(())
     }
 
-    fn record(&self, id: &AllocationId) -> Option<&Record> {
+    pub(super) fn record(&self, id: &AllocationId) -> Option<&Record> {
         self.world.ledger.node().record(id).or(self.world.store.records.get(id)).map(|record| &**record)
+    }
+
+    fn last_try(&self, id: &AllocationId) -> Option<&Record> {
+        let record = self.record(id)?;
+        record.retried_as().map_or(Some(record), |retry| self.last_try(retry))
     }
 
     /// Promises 2 and 5.
@@ -154,6 +164,8 @@ impl Simulation {
             let (id, cgroup) = (&record.id, record.cgroup().unwrap());
             let fence = kernel.folders.get(&cgroup.path).and_then(|folder| folder.fence.clone());
             promise!(fence == Some(record.devices().collect()), "2: {id} is active with the fence {fence:?}");
+            let is_limited = kernel.folders[&cgroup.path].gpu_memory == record.request.share_mib;
+            promise!(is_limited || !record.has_hard_limits(), "2: {id} is active without its hard limit");
             for attached in cgroup.attached.iter().filter(|attached| kernel.is_same(attached)) {
                 promise!(kernel.folders[&attached.path].fence == fence, "1: {} of {id} is not fenced", attached.name);
             }
@@ -225,23 +237,22 @@ impl Simulation {
                     !told.is_fenced() || told.release_reason() == now.release_reason()
                 }
                 Some(ReleaseReason::DependencyFailed) => {
-                    now.request.after.iter().any(|other| self.record(other).is_none_or(|it| it.exit_code() != Some(0)))
+                    now.request.after.iter().any(|other| !self.last_try(other).is_some_and(has_succeeded))
                 }
                 Some(ReleaseReason::LaunchFailed) => now.submitted.is_some(),
                 Some(ReleaseReason::Drained) => promises.has_drained,
+                Some(ReleaseReason::Idle) => promises.may_end_idle,
+                Some(ReleaseReason::Preempted) => now.request.preemptible,
                 Some(ReleaseReason::Other) => false,
             };
             promise!(is_true, "7: {id} is said to have ended as {:?}", now.release_reason());
             let is_explained = now.release_reason().is_none_or(|reason| reason == ReleaseReason::Exited)
                 || now.release_detail().is_some();
             promise!(is_explained, "7: nothing says why {id} has ended");
-            let has_succeeded = |other: &AllocationId| {
-                self.record(other).map_or(promises.has_lost_store, |it| it.exit_code() == Some(0))
-            };
             let is_early = now.is_fenced()
                 && !promises.has_failed
                 && !promises.has_lost_store
-                && !now.request.after.iter().all(has_succeeded);
+                && !now.request.after.iter().all(|other| self.last_try(other).is_some_and(has_succeeded));
             promise!(!is_early, "2: {id} runs before those in its after have succeeded");
         }
         // The id of one that could not be kept is free again.
@@ -264,6 +275,8 @@ impl Simulation {
                         | ReleaseReason::TimeLimit
                         | ReleaseReason::OverShare
                         | ReleaseReason::Drained
+                        | ReleaseReason::Idle
+                        | ReleaseReason::Preempted
                 )
             );
             promise!(
@@ -279,10 +292,44 @@ impl Simulation {
         Ok(())
     }
 
-    /// Once all is well again and the jobs end, every call is answered, the whole queue is served, and nothing is left.
-    pub(super) fn check_that_all_ends(&mut self) -> Result<(), String> {
+    /// Nothing fails from here on, and the ledger has heard of all that has happened.
+    pub(super) fn calm_down(&mut self) {
         let world = &mut self.world;
         (world.failing, world.crash_after, world.store.is_full) = (None, None, false);
+        world.inbox.push_back(world.inspection());
+        world.pass_with_readings(1);
+    }
+
+    /// While nothing goes wrong, whoever others are ended for does start. `before` were ending already.
+    pub(super) fn check_that_room_is_used(&mut self, before: &BTreeSet<AllocationId>) -> Result<(), String> {
+        let mut waiters = BTreeSet::new();
+        for _ in 0..100 {
+            let is_ended_for_another = |record: &&Arc<Record>| {
+                matches!(record.release_reason(), Some(ReleaseReason::Idle | ReleaseReason::Preempted))
+            };
+            for ended in self.world.store.records.values().filter(is_ended_for_another) {
+                let detail = ended.release_detail().unwrap_or_default();
+                let named = detail.split_once(", and ").and_then(|(_, rest)| rest.split(' ').next());
+                waiters.extend(named.filter(|_| !before.contains(&ended.id)).map(|id| id.parse().unwrap()));
+            }
+            if self.world.ledger.node().promised().next().is_none() {
+                break;
+            }
+            self.world.pass_with_readings(1);
+            self.check()?;
+        }
+        self.rooms += waiters.len() as u64;
+        for waiter in waiters.iter().filter_map(|id| self.record(id)) {
+            let has_given_up = waiter.release_reason() == Some(ReleaseReason::LeaseExpired);
+            promise!(waiter.granted_at().is_some() || has_given_up, "4: jobs were ended in vain for {}", waiter.id);
+        }
+        Ok(())
+    }
+
+    /// Once all is well again and the jobs end, every call is answered, the whole queue is served, and nothing is left.
+    pub(super) fn check_that_all_ends(&mut self) -> Result<(), String> {
+        self.calm_down();
+        let world = &mut self.world;
         world.kernel.conditions.clear();
         world.limits.max_gpus = None;
         world.handle(Event::PolicyChanged(world.limits.clone()));

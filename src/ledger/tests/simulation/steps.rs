@@ -49,6 +49,12 @@ pub(super) enum Step {
         is_fair: bool,
         backfill: bool,
         max_gpus: Option<usize>,
+        ends_idle: bool,
+    },
+    /// An ordinary job is queued while nothing goes wrong, and there is time to make room for it.
+    AskCalmly {
+        name: u16,
+        request: Box<Request>,
     },
     Drain(u32),
     Renew(usize),
@@ -73,6 +79,11 @@ pub(super) enum Step {
         ignores_sigterm: bool,
     },
     Exit(usize),
+    /// With `None`, the driver does not know how busy it is.
+    UseGpu {
+        gpu: u32,
+        percent: Option<u32>,
+    },
     /// A process gets itself moved out of its cgroup.
     Escape(usize),
     /// Another program takes away the fence or the label of a cgroup, or removes an empty one.
@@ -116,7 +127,9 @@ pub(super) enum Step {
 impl Step {
     pub(super) fn random(random: &mut Rng) -> Self {
         let (any, gpu, coin) = (random.usize(..1000), random.u32(..GPUS), random.bool());
-        match random.u32(..146) {
+        match random.u32(..152) {
+            146..150 => Self::UseGpu { gpu, percent: [None, Some(0), Some(0), Some(90)][random.usize(..4)] },
+            150..152 => Self::AskCalmly { name: random.u16(..), request: Box::new(request(random)) },
             130..138 => {
                 let program = ["true", "true", "false", "missing"][random.usize(..4)];
                 Self::Submit {
@@ -137,6 +150,7 @@ impl Step {
                 is_fair: coin,
                 backfill: random.bool(),
                 max_gpus: random.bool().then(|| random.usize(1..4)),
+                ends_idle: random.bool(),
             },
             145 => Self::Drain(gpu),
             0..16 => {
@@ -183,7 +197,7 @@ impl Step {
 
 fn request(random: &mut Rng) -> Request {
     let mut sometimes = |one_in: u8| random.u8(..one_in) == 0;
-    let [by_name, share, lease, limit, when_empty] = [5, 4, 5, 5, 3].map(&mut sometimes);
+    let [by_name, share, lease, limit, when_empty, preemptible] = [5, 4, 5, 5, 3, 4].map(&mut sometimes);
     Request {
         gpu_count: (!by_name).then(|| random.u32(..4)),
         gpu_ids: by_name.then(|| vec![random.u32(..GPUS).to_string()]),
@@ -192,6 +206,7 @@ fn request(random: &mut Rng) -> Request {
         lease_seconds: lease.then(|| random.u64(1..5)),
         time_limit_seconds: limit.then(|| random.u64(1..8)),
         release_when_empty: when_empty,
+        preemptible,
         ..Request::default()
     }
 }
@@ -206,8 +221,11 @@ fn service(number: u8) -> String {
 }
 
 impl Simulation {
-    pub(super) fn take(&mut self, step: &Step) {
-        self.act(step.clone());
+    pub(super) fn take(&mut self, step: &Step) -> Result<(), String> {
+        match step.clone() {
+            Step::AskCalmly { name, request } => self.ask_calmly(name, *request)?,
+            step => self.act(step),
+        }
         while self.world.is_down {
             self.crashes += 1;
             self.promises.note_crash();
@@ -216,6 +234,17 @@ impl Simulation {
             self.world.now = self.world.now.plus(Duration::from_millis(100));
             self.world.start();
         }
+        self.check()
+    }
+
+    fn ask_calmly(&mut self, name: u16, request: Request) -> Result<(), String> {
+        self.calm_down();
+        let ending = self.world.store.records.values().filter(|record| record.phase() >= Phase::Releasing);
+        let ending = ending.map(|record| record.id.clone()).collect();
+        let request = Request { queue: true, preemptible: false, ..request };
+        self.call(user(1001), format!("calm{name}").parse().unwrap(), self.world.application(request));
+        self.world.pass_with_readings(2);
+        self.check_that_room_is_used(&ending)
     }
 
     fn call(&mut self, caller: Caller, id: AllocationId, command: Command) {
@@ -251,6 +280,7 @@ impl Simulation {
                 self.call(caller, format!("job{name}").parse().unwrap(), self.world.application(*request));
             }
             Step::Submit { name, program, mut request, after } => {
+                request.requeue = request.preemptible && name % 2 == 0;
                 request.after.extend(
                     after.and_then(|number| pick(&self.promises.requests, number)).map(|(_, id, _)| id.clone()),
                 );
@@ -270,8 +300,11 @@ impl Simulation {
                     ReservationRequest { gpu_count: Some(gpus), from: Some(from), until, ..Default::default() };
                 self.world.reserve("kept", (gpus > 0).then_some(request), for_user.then_some(1000));
             }
-            Step::Reload { is_fair, backfill, max_gpus } => {
-                self.world.limits = Policy { is_fair, backfill, max_gpus, ..self.world.limits.clone() };
+            Step::Reload { is_fair, backfill, max_gpus, ends_idle } => {
+                let after = ends_idle.then_some(Duration::from_secs(1));
+                let idle = IdlePolicy { after, releases: ends_idle, ..self.world.limits.idle.clone() };
+                self.promises.may_end_idle |= ends_idle;
+                self.world.limits = Policy { is_fair, backfill, max_gpus, idle, ..self.world.limits.clone() };
                 self.world.handle(Event::PolicyChanged(self.world.limits.clone()));
             }
             Step::Drain(gpu) => {
@@ -338,6 +371,10 @@ impl Simulation {
                 let pid = pick(self.world.kernel.processes.keys(), number).copied();
                 self.world.kernel.processes.retain(|other, _| Some(*other) != pid);
                 self.world.notice_exits();
+            }
+            Step::UseGpu { gpu, percent } => {
+                self.world.kernel.utilization.remove(&node(gpu));
+                self.world.kernel.utilization.extend(percent.map(|percent| (node(gpu), percent)));
             }
             Step::Escape(number) => {
                 let process = self.job_process(number).and_then(|pid| self.world.kernel.processes.get_mut(&pid));

@@ -1,7 +1,7 @@
-//! How `run` gets into its allocation as root: by moving itself.
+//! How a supervisor, and `run` as root, get into their allocation: by moving themselves.
 //!
 //! To move another process, the kernel waits for a grace period, which takes longer than all the rest of
-//! `run`. A lone thread that moves itself need not wait. No user may: the right to write these files would
+//! a start. A lone thread that moves itself need not wait. No user may: the right to write these files would
 //! also let a process go from one allocation to the next with a GPU open.
 
 use std::fs::OpenOptions;
@@ -9,15 +9,13 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::process;
-
 /// Until the kernel has let go of a thread that has just been joined.
 const PATIENCE: Duration = Duration::from_millis(2);
 
 /// Joins by an allocation's `procs_files`, all or in part. The process must have no other thread.
-pub(super) fn by_files(files: &[impl AsRef<Path>]) -> io::Result<()> {
+pub(crate) fn enter_cgroups(files: &[impl AsRef<Path>]) -> io::Result<()> {
     let began = Instant::now();
-    while process::threads(std::process::id()).is_some_and(|count| count > 1) && began.elapsed() < PATIENCE {
+    while super::threads(std::process::id()).is_some_and(|count| count > 1) && began.elapsed() < PATIENCE {
         std::thread::yield_now();
     }
     // The fence is the first file and comes last, as when the agent moves a process.
