@@ -19,7 +19,7 @@ use super::request::RequestFlags;
 use super::{output, queue};
 use crate::client::Client;
 use crate::model::{GPU_MASKS, shortened};
-use crate::process::cgroup_of;
+use crate::process::{cgroup_of, enter_cgroups};
 use crate::wire::{Allocation, Request};
 
 /// As `env` has them.
@@ -58,7 +58,7 @@ impl Run {
             // It has a thread of its own.
             drop(client);
             // The mounts may be mock, or read-only here.
-            if fence.is_none_or(|cgroup| crate::process::enter_cgroups(&cgroup.procs_files).is_err()) {
+            if fence.is_none_or(|cgroup| enter_cgroups(&cgroup.procs_files).is_err()) {
                 let client = connection.builder(&address)?.build()?;
                 through_restarts(|| client.join(&id, pid))?;
             }

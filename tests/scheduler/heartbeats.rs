@@ -83,7 +83,7 @@ fn heartbeats_repeat_without_a_change_and_back_off_while_they_fail() {
     assert!(began.elapsed().as_millis() >= 1550);
     scheduler.until(|_| true);
     eventually("the log line", || host.log().contains("heartbeats get through again"));
-    assert_eq!(host.log().matches("503").count(), 1);
+    assert_eq!(host.log().matches("heartbeats are failing").count(), 1);
 }
 
 #[test]

@@ -154,7 +154,9 @@ fn launches_that_race_start_one_command() {
 fn an_order_that_is_cut_short_starts_nothing() {
     let host = Host::mock();
     let (runs, launch) = (runs(&host.dir), script(&host, "echo ran >> $DIR/runs"));
-    let order = json!({"launch": launch, "allocation_env": {}, "folder": host.dir, "max_log_bytes": 0}).to_string();
+    let order =
+        json!({"procs_files": [], "launch": launch, "allocation_env": {}, "folder": host.dir, "max_log_bytes": 0})
+            .to_string();
     let supervise = |sent: &str| {
         let (mut agent, theirs) = UnixStream::pair().unwrap();
         let child = host.command(&["supervise"]).stdin(OwnedFd::from(theirs)).stderr(Stdio::null()).spawn().unwrap();

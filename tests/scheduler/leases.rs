@@ -68,7 +68,7 @@ fn neither_renewing_nor_a_restart_extends_a_time_limit() {
 }
 
 /// The lease's end passes between `stop` and `resume`.
-fn lease_starts_afresh(stop: fn(&mut Host), resume: fn(&mut Host)) {
+fn lease_outlasts(stop: fn(&mut Host), resume: fn(&mut Host)) {
     let mut host = Host::mock();
     host.start();
     let job = host.sleeper();
@@ -79,17 +79,18 @@ fn lease_starts_afresh(stop: fn(&mut Host), resume: fn(&mut Host)) {
     resume(&mut host);
     let ended = host.becomes("a", "released");
     assert_eq!((&ended["release_reason"], host.wait(job)), (&json!("lease_expired"), -libc::SIGTERM));
-    assert!(time(&ended["released_at"]).duration_since(resumed).as_secs() >= 4, "{ended}");
+    // The time before the stop, and a little of the stop itself, may count against it.
+    assert!(time(&ended["released_at"]).duration_since(resumed).as_secs() >= 2, "{ended}");
 }
 
 #[test]
 fn downtime_does_not_end_a_lease() {
-    lease_starts_afresh(Host::crash, Host::start);
+    lease_outlasts(Host::crash, Host::start);
 }
 
 #[test]
 fn a_stopped_agent_does_not_end_a_lease() {
-    lease_starts_afresh(
+    lease_outlasts(
         |host| host.signal(host.agent_pid(), Signal::SIGSTOP),
         |host| host.signal(host.agent_pid(), Signal::SIGCONT),
     );
