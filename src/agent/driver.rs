@@ -43,5 +43,6 @@ impl Driver {
             }
         }
         self.publisher.publish(self.ledger.node());
+        self.executor.start_launches();
     }
 }

@@ -17,7 +17,7 @@ use crate::model::{
     AllocationId, Code, Cordon, KnownGpu, Launch, Phase, Record, Refusal, Request, Role, check_priority, check_seconds,
     shortened,
 };
-use crate::process::{self, launch};
+use crate::process::{self, users};
 
 const MAX_CGROUP_NAME_BYTES: usize = 512;
 
@@ -208,7 +208,7 @@ async fn launch_order(launch: Launch, own_uid: Option<u32>) -> Result<LaunchOrde
         (true, Some(uid)) => uid.to_string(),
         (true, None) => return Err(Code::InvalidRequest.because("the launch needs a user")),
     };
-    let uid = blocking(move || launch::find_user(&name)).await?.uid.as_raw();
+    let uid = blocking(move || users::find_user(&name)).await?.uid.as_raw();
     Ok(LaunchOrder { digest: launch.digest(), launch: Arc::new(launch), uid })
 }
 

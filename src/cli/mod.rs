@@ -190,7 +190,7 @@ fn execute(Cli { command, connection }: Cli) -> Result<ExitCode> {
         Command::Openapi => output::json(&api::document())?.report(),
         Command::Manuals { folder } => write_manuals(&folder)?.report(),
         Command::Probe => fence::serve_probe()?.report(),
-        Command::Supervise => process::launch::supervise()?.report(),
+        Command::Supervise => process::launch::start_supervisors()?.report(),
     })
 }
 

@@ -8,10 +8,12 @@ mod database;
 mod threads;
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use nix::unistd::User;
+use serde::{Deserialize, Serialize};
 
 use crate::model::{Code, Refusal};
 use threads::LookupThreads;
@@ -151,9 +153,30 @@ pub(crate) fn find_user(name: &str) -> Result<User, Refusal> {
     look_up(name, database::user_by_name_or_uid, |user| user.name == name || name.parse() == Ok(user.uid.as_raw()))
 }
 
-/// Like [`find_user`], but with no deadline and no second thread, for a process that is about to fork.
-pub(super) fn find_user_on_this_thread(name: &str) -> Result<User, Refusal> {
-    database::user_by_name_or_uid(name).map_err(|_| no_answer(name))?.ok_or_else(|| no_such_user(name))
+/// All that it takes to run a command as a user.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Account {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub home: OsString,
+    pub shell: OsString,
+}
+
+/// The user with this uid, whatever name that has by now.
+pub(crate) fn user_with_uid(uid: u32) -> Result<User, Refusal> {
+    let by_uid = |uid: &str| uid.parse().map_or(Ok(None), database::user_with_uid);
+    look_up(&uid.to_string(), by_uid, |user| user.uid.as_raw() == uid)
+}
+
+/// With the user's groups as they are now, or else as they last were.
+pub(crate) fn account(user: User) -> Result<Account, Refusal> {
+    let (uid, asked) = (user.uid.as_raw(), user.clone());
+    let groups = THREADS.run_until(Instant::now() + DEADLINE, move || database::groups_of(&asked).ok()).flatten();
+    let groups = groups.or_else(|| known().groups_of.get(&uid).cloned()).ok_or_else(|| no_answer(&user.name))?;
+    let (home, shell) = (user.dir.into(), user.shell.into());
+    Ok(Account { name: user.name, uid, gid: user.gid.as_raw(), groups, home, shell })
 }
 
 fn look_up(

@@ -1,13 +1,15 @@
 //! Launching: once, inside the fence, and whatever happens to the agent.
 
 use std::fs;
-use std::io::Write;
+use std::io::{IoSlice, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use nix::sys::signal::Signal;
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use nix::unistd::geteuid;
 
 use crate::support::*;
@@ -151,24 +153,55 @@ fn launches_that_race_start_one_command() {
 }
 
 #[test]
+fn a_starter_that_is_killed_is_replaced_and_none_outlives_the_agent() {
+    let mut host = ready(Host::mock());
+    let starter_after_launch_in = |host: &Host, id: &str| {
+        let code = format!("read _ _ _ starter _ < /proc/$PPID/stat; echo $starter > $DIR/{id}");
+        write(host.dir.join(id), "");
+        fs::set_permissions(host.dir.join(id), std::os::unix::fs::PermissionsExt::from_mode(0o666)).unwrap();
+        host.expect(201, "PUT", &format!("/v1/allocations/{id}/launch"), script(host, &code));
+        host.becomes(id, "released");
+        fs::read_to_string(host.dir.join(id)).unwrap().trim().parse::<u32>().unwrap()
+    };
+    let has_ended = |pid: u32| {
+        fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.is_empty())
+            || fs::metadata(format!("/proc/{pid}")).is_err()
+    };
+    let first = starter_after_launch_in(&host, "a");
+    assert_eq!(fs::read(format!("/proc/{first}/cmdline")).unwrap(), b"gpufence\0supervise\0");
+    host.signal(first, Signal::SIGKILL);
+    eventually("the starter to be cleared away", || fs::metadata(format!("/proc/{first}")).is_err());
+    host.grant_gpus("b", 1);
+    let second = starter_after_launch_in(&host, "b");
+    host.crash();
+    eventually("the second starter to end", || has_ended(second));
+}
+
+#[test]
 fn an_order_that_is_cut_short_starts_nothing() {
     let host = Host::mock();
     let (runs, launch) = (runs(&host.dir), script(&host, "echo ran >> $DIR/runs"));
-    let order =
-        json!({"procs_files": [], "launch": launch, "allocation_env": {}, "folder": host.dir, "max_log_bytes": 0})
-            .to_string();
+    let (uid, gid, empty) = (geteuid().as_raw(), nix::unistd::getgid().as_raw(), json!({"Unix": []}));
+    let account = json!({"name": "self", "uid": uid, "gid": gid, "groups": [], "home": empty, "shell": empty});
+    let order = json!({
+        "procs_files": [], "account": account, "launch": launch,
+        "allocation_env": {}, "folder": host.dir, "max_log_bytes": 0,
+    });
+    let ((starter, theirs), order) = (UnixStream::pair().unwrap(), order.to_string());
+    host.adopt(host.command(&["supervise"]).stdin(OwnedFd::from(theirs)).stderr(Stdio::null()).spawn().unwrap());
     let supervise = |sent: &str| {
-        let (mut agent, theirs) = UnixStream::pair().unwrap();
-        let child = host.command(&["supervise"]).stdin(OwnedFd::from(theirs)).stderr(Stdio::null()).spawn().unwrap();
-        let supervisor = host.adopt(child);
-        agent.write_all(sent.as_bytes()).unwrap();
+        let ((mut agent, theirs), mut pid) = (UnixStream::pair().unwrap(), [0; 4]);
+        let rights = [ControlMessage::ScmRights(&[theirs.as_raw_fd()])];
+        sendmsg::<()>(starter.as_raw_fd(), &[IoSlice::new(b"+")], &rights, MsgFlags::empty(), None).unwrap();
+        agent.read_exact(&mut pid).and_then(|()| agent.write_all(sent.as_bytes())).unwrap();
         agent.shutdown(Shutdown::Write).unwrap();
-        (host.wait(supervisor), host.dir.join("exit").exists(), fs::read_to_string(&runs).unwrap())
+        eventually("the supervisor to end", || fs::metadata(format!("/proc/{}", u32::from_be_bytes(pid))).is_err());
+        (host.dir.join("exit").exists(), fs::read_to_string(&runs).unwrap())
     };
     for length in [0, order.len() / 2, order.len() - 1] {
-        assert_eq!(supervise(&order[..length]), (1, false, String::new()));
+        assert_eq!(supervise(&order[..length]), (false, String::new()));
     }
-    assert_eq!(supervise(&order), (0, true, "ran\n".to_owned()));
+    assert_eq!(supervise(&order), (true, "ran\n".to_owned()));
 }
 
 #[test]

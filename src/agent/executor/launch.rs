@@ -12,6 +12,7 @@ use crate::ledger::{LaunchOutcome, wrong_state};
 use crate::model::{AllocationId, Code, GPU_MASKS, Launch, Record, Refusal};
 use crate::process::identify;
 use crate::process::launch::{self, Order, Outcome, Supervisor};
+use crate::process::users::{self, Account};
 
 pub(super) fn make_folder(agent: &Agent, record: &Record) -> Result<PathBuf, Refusal> {
     let folder = launch::new_folder(&agent.settings.state_dir(), record);
@@ -33,38 +34,32 @@ pub(super) async fn start(agent: &Agent, job: &Job, launch: Option<Arc<Launch>>,
     )
 }
 
-/// The launch that came with the request. It runs as the uid that was checked then, whoever has that name by now.
-fn submitted(agent: &Agent, record: &Record) -> Result<Launch, Refusal> {
+/// The launch of the call, or else the one that came with the request. That runs as the uid which was checked then.
+fn with_account(agent: &Agent, record: &Record, launch: Option<Arc<Launch>>) -> Result<(Launch, Account), Refusal> {
+    if let Some(launch) = launch {
+        return Ok((Launch::clone(&launch), users::account(users::find_user(&launch.user)?)?));
+    }
     let lost = || Code::NotFound.because("it was lost with the agent's store");
     let (launch, submitted) =
         agent.archive.launch(record).map_err(unavailable)?.zip(record.submitted.as_ref()).ok_or_else(lost)?;
-    let user = submitted.uid.to_string();
-    match launch::find_user(&user)?.uid.as_raw() == submitted.uid {
-        true => Ok(Launch { user, ..launch }),
-        false => {
-            Err(Code::InvalidRequest.because(format!("another user has the name {user:?}, which is this one's uid")))
-        }
-    }
+    Ok((launch, users::account(users::user_with_uid(submitted.uid)?)?))
 }
 
 async fn supervise(agent: &Agent, job: &Job, launch: Option<Arc<Launch>>, folder: PathBuf) -> Result<(), Refusal> {
-    let (reader, record) = (agent.clone(), job.record.clone());
-    let mut launch = match launch {
-        Some(launch) => Launch::clone(&launch),
-        None => blocking(move || submitted(&reader, &record)).await?,
-    };
+    let (supervisor, reader, record) = (Supervisor::start(), agent.clone(), job.record.clone());
+    let (mut launch, account) = blocking(move || with_account(&reader, &record, launch)).await?;
     let join = |pid: u32| {
         let (agent, cgroup) = (agent.clone(), job.cgroup.clone());
         blocking(move || agent.fence.join(&cgroup, identify(pid)?.process).map_err(failed))
     };
-    let supervisor = Supervisor::spawn().map_err(failed)?;
+    let supervisor = supervisor.await.map_err(failed)?;
     let procs_files = if job.cgroup.mock { Vec::new() } else { job.cgroup.procs_files() };
     if job.cgroup.mock {
         join(supervisor.pid).await?;
     }
     launch.env.retain(|name, _| !GPU_MASKS.contains(&name.as_str()));
     let max_log_bytes = u64::from(agent.settings.launch.max_log_mib) << 20;
-    let order = Order { procs_files, launch, allocation_env: job.record.env(), folder, max_log_bytes };
+    let order = Order { procs_files, account, launch, allocation_env: job.record.env(), folder, max_log_bytes };
     match supervisor.order(&order).await.map_err(failed)? {
         Outcome::Failed(cause) => return Err(Code::InvalidRequest.because(cause)),
         Outcome::NotFenced(cause) => {

@@ -17,7 +17,7 @@ use super::worker::Worker;
 use super::{Agent, cause, failed, gpu_memory};
 use crate::fence::{self, Action};
 use crate::ledger::{Event, HostEffect, NodeState, Outcome, Subject, Task};
-use crate::model::{AllocationId, Cgroup, Origin, Record};
+use crate::model::{AllocationId, Cgroup, Launch, Origin, Record};
 use crate::process::{self, ExitCodeReader};
 
 pub(super) struct Executor {
@@ -29,6 +29,8 @@ pub(super) struct Executor {
     ask_driver: Worker,
     cleanup: Worker,
     escaped: Arc<escaped::Known>,
+    /// Each with its launch, and whether it may start.
+    launches: Vec<(Job, Option<Arc<Launch>>, bool)>,
     polls: mpsc::Sender<Poll>,
     watched: HashMap<AllocationId, AbortHandle>,
     /// For the jobs of `gpufence run`, whose commands are not the agent's children.
@@ -58,6 +60,7 @@ impl Executor {
             ask_driver: Worker::new("ask-driver", &agent),
             cleanup: Worker::new("cleanup", &agent),
             escaped: Arc::default(),
+            launches: Vec::new(),
             polls,
             watched: HashMap::new(),
             exit_codes: HashMap::new(),
@@ -97,11 +100,7 @@ impl Executor {
             Task::Attach { cgroup, is_new } => Outcome::Attached(grant::attach(&job, &cgroup, is_new)),
             Task::MakeLaunchFolder => Outcome::LaunchFolderMade(launch::make_folder(agent, &job.record)),
             Task::Launch { launch, may_start } => {
-                let agent = agent.clone();
-                self.agent.runtime.spawn(async move {
-                    let outcome = launch::start(&agent, &job, launch, may_start).await;
-                    agent.send(job.done(Outcome::Launched(outcome)));
-                });
+                self.launches.push((job, launch, may_start));
                 return None;
             }
             Task::Signal(signal) => {
@@ -199,6 +198,17 @@ impl Executor {
                     .start(move |_| reported("launch folders", "prune_failed", launch::remove_folders(&folders)));
             }
         })
+    }
+
+    /// Only after publishing, since a command may look for its CDI spec or its allocation at once.
+    pub(super) fn start_launches(&mut self) {
+        for (job, launch, may_start) in self.launches.drain(..) {
+            let agent = self.agent.clone();
+            self.agent.runtime.spawn(async move {
+                let outcome = launch::start(&agent, &job, launch, may_start).await;
+                agent.send(job.done(Outcome::Launched(outcome)));
+            });
+        }
     }
 
     /// Follows a caller's own command from the grant, or from a restart. Gives its exit code at the last task.

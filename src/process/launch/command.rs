@@ -1,7 +1,6 @@
 //! Becoming the user, and then the command. Whatever a caller supplied is used only after the first.
 
 use std::convert::Infallible;
-use std::ffi::CString;
 use std::fs::{self, OpenOptions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -14,17 +13,18 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::{User, dup2_stderr, dup2_stdout, geteuid, initgroups, setgid, setsid, setuid};
+use nix::unistd::{Gid, dup2_stderr, dup2_stdout, geteuid, setgid, setgroups, setsid, setuid};
 
 use super::{OPEN_FILES, Order};
 use crate::model::StagedFile;
 
-pub(super) fn exec(order: &Order, user: &User, default_workdir: &Path) -> Result<Infallible> {
+pub(super) fn exec(order: &Order, default_workdir: &Path) -> Result<Infallible> {
+    let user = &order.account;
     if geteuid().is_root() {
-        initgroups(&CString::new(user.name.as_str())?, user.gid)?;
-        setgid(user.gid)?;
+        setgroups(&Vec::from_iter(user.groups.iter().copied().map(Gid::from_raw)))?;
+        setgid(user.gid.into())?;
     }
-    setuid(user.uid).with_context(|| format!("cannot become {}", user.name))?;
+    setuid(user.uid.into()).with_context(|| format!("cannot become {}", user.name))?;
     // What a login would give it, in place of what the agent has.
     setsid()?;
     SigSet::empty().thread_set_mask()?;
@@ -54,7 +54,7 @@ pub(super) fn exec(order: &Order, user: &User, default_workdir: &Path) -> Result
         .env_clear()
         .env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
         .envs([("USER", &user.name), ("LOGNAME", &user.name)])
-        .envs([("HOME", &user.dir), ("SHELL", &user.shell)])
+        .envs([("HOME", &user.home), ("SHELL", &user.shell)])
         .envs(&launch.env)
         .envs(&order.allocation_env)
         .exec();

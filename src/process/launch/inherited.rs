@@ -1,4 +1,4 @@
-//! What a supervisor has from the agent through `exec`, and must not hand on to a command.
+//! What the starter has from the agent through `exec`, and must not hand on to a command.
 
 use std::fs;
 use std::os::fd::RawFd;
@@ -23,13 +23,18 @@ pub(super) fn reset() -> Result<()> {
         // SAFETY: the default action runs no code of ours.
         unsafe { libc::signal(number, libc::SIG_DFL) };
     }
-    // Whoever has root's session keyring may use root's keys. This fails only where keyrings are off or barred.
-    // SAFETY: a null name asks for a new keyring, and the kernel writes no memory.
-    unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, std::ptr::null::<libc::c_char>()) };
     // The agent's standing with the OOM killer is not meant for its jobs. Lowering a score can take a
     // capability; giving up a shield never does.
     match fs::write(OOM_SCORE, "0") {
         Err(error) if fs::read_to_string(OOM_SCORE)?.starts_with('-') => Err(error.into()),
         _ => Ok(()),
     }
+}
+
+/// Whoever has root's session keyring may use root's keys, so each job gets a new one.
+#[allow(unsafe_code)]
+pub(super) fn leave_keyring() {
+    // SAFETY: a null name asks for a new keyring, and the kernel writes no memory. It fails only where keyrings are
+    // off or barred.
+    unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, std::ptr::null::<libc::c_char>()) };
 }

@@ -1,7 +1,7 @@
 //! Launching a command under a supervisor.
 //!
-//! The supervisor is this program, run as `gpufence supervise` inside the allocation's cgroup, so it
-//! and the command outlive the agent. All that they leave is in one folder:
+//! The supervisor is a process of this program inside the allocation's cgroup, so it and the command
+//! outlive the agent. All that they leave is in one folder:
 //!
 //! | File | Is |
 //! |---|---|
@@ -13,15 +13,14 @@
 
 mod command;
 mod inherited;
+mod starter;
 mod supervisor;
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -29,9 +28,9 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-pub(crate) use super::users::find_user;
+use super::users::Account;
 use crate::model::{AllocationId, Launch, Record, Stream};
-pub(crate) use supervisor::supervise;
+pub(crate) use starter::start_supervisors;
 
 /// A command's soft limit on open files. The usual 1,024 is too few for NCCL's sockets and a data loader's
 /// tensors. It stays below the hard limit, since some programs close every possible descriptor one by one.
@@ -45,6 +44,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub(crate) struct Order {
     /// It joins by these before it does anything else.
     pub procs_files: Vec<PathBuf>,
+    pub account: Account,
     pub launch: Launch,
     pub allocation_env: BTreeMap<String, String>,
     pub folder: PathBuf,
@@ -65,24 +65,19 @@ pub(crate) enum Outcome {
 pub(crate) struct Supervisor {
     pub pid: u32,
     line: UnixStream,
-    child: tokio::process::Child,
 }
 
 impl Supervisor {
-    pub(crate) fn spawn() -> Result<Self> {
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        let child = tokio::process::Command::new("/proc/self/exe")
-            .arg0("gpufence")
-            .arg("supervise")
-            .env_clear()
-            .current_dir("/")
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .context("cannot start a supervisor")?;
-        Ok(Self { pid: child.id().context("the supervisor has ended")?, line: UnixStream::from_std(ours)?, child })
+    /// It asks for one at once, so that the fork can go on beside other work.
+    pub(crate) fn start() -> impl Future<Output = Result<Self>> {
+        let line = starter::new_supervisor();
+        async {
+            let line = line?;
+            line.set_nonblocking(true)?;
+            let mut line = UnixStream::from_std(line)?;
+            let pid = tokio::time::timeout(PATIENCE, line.read_u32()).await?.context("cannot start a supervisor")?;
+            Ok(Self { pid, line })
+        }
     }
 
     pub(crate) async fn order(mut self, order: &Order) -> Result<Outcome> {
@@ -96,7 +91,7 @@ impl Supervisor {
             let outcome = serde_json::from_slice(&answer).context("the supervisor ended without an answer")?;
             if !matches!(outcome, Outcome::Running(_)) {
                 // It must be out of the cgroup before anybody takes it for a job.
-                self.child.wait().await?;
+                super::ended(self.pid).await;
             }
             Ok(outcome)
         };
@@ -124,7 +119,11 @@ pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o711).create(folder)?;
     folder.ancestors().take(4).try_for_each(|folder| {
         let mode = fs::metadata(folder)?.permissions().mode();
-        fs::set_permissions(folder, fs::Permissions::from_mode(mode | 0o011))
+        if mode & 0o011 == 0o011 {
+            Ok(())
+        } else {
+            fs::set_permissions(folder, fs::Permissions::from_mode(mode | 0o011))
+        }
     })
 }
 

@@ -10,27 +10,31 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result};
-use nix::sys::signal::SigSet;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid};
 
 use super::{EXIT, Order, Outcome, command, inherited, open_log};
 use crate::model::Stream;
-use crate::process::{enter_cgroups, users};
+use crate::process::enter_cgroups;
 
 /// The exit code of a command that could not be started.
 const NOT_STARTED: i32 = 127;
+const CHUNK_BYTES: usize = 1 << 14;
 
-/// `gpufence supervise`. Standard input is a socket to the agent.
-pub(crate) fn supervise() -> Result<()> {
-    // The SIGTERM that the whole cgroup gets is for the command.
-    SigSet::all().thread_block()?;
-    inherited::reset()?;
-    let mut agent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+/// In a process that the starter has just forked, with every signal blocked.
+pub(super) fn supervise(mut agent: UnixStream) -> Result<()> {
+    agent.write_all(&std::process::id().to_be_bytes())?;
+    inherited::leave_keyring();
     dup2_stdin(File::open("/dev/null")?)?;
     setsid()?;
     nix::sys::prctl::set_child_subreaper(true)?;
-    let order: Order = serde_json::from_str(&io::read_to_string(&agent)?)?;
+    let endings = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    let mut text = Vec::with_capacity(CHUNK_BYTES);
+    agent.read_to_end(&mut text)?;
+    let order: Order = serde_json::from_slice(&text)?;
     let exit_path = order.folder.join(EXIT);
     let mut tell = |outcome: Outcome| agent.write_all(&serde_json::to_vec(&outcome)?);
     if let Err(error) = enter_cgroups(&order.procs_files) {
@@ -61,48 +65,58 @@ pub(crate) fn supervise() -> Result<()> {
     };
     let _ = tell(Outcome::Running(Some(command.as_raw() as u32)));
     drop(agent);
-    std::thread::scope(|scope| {
-        for (stream, output) in [Stream::Stdout, Stream::Stderr].into_iter().zip(outputs) {
-            let order = &order;
-            scope.spawn(move || keep_log(output, open_log(&order.folder, stream), order.max_log_bytes));
+    let with_log = |(stream, output)| Log { output, file: open_log(&order.folder, stream), room: order.max_log_bytes };
+    let mut logs = Vec::from_iter([Stream::Stdout, Stream::Stderr].into_iter().zip(outputs).map(with_log));
+    // Orphans come to this process, so it has children until the last descendant has ended.
+    let mut has_children = true;
+    while has_children || !logs.is_empty() {
+        let watched = logs.iter().map(|log| log.output.as_fd()).chain([endings.as_fd()]);
+        let mut watched = Vec::from_iter(watched.map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN)));
+        let _ = poll(&mut watched, PollTimeout::NONE);
+        let mut is_ready = Vec::from_iter(watched.iter().map(|one| one.any() == Some(true))).into_iter();
+        logs.retain_mut(|log| is_ready.next() != Some(true) || log.copy_some());
+        if is_ready.next() == Some(true) {
+            let _ = endings.read_signal();
+            has_children = clear_away_children(command, |code| drop(note_exit(code)));
         }
-        // Orphans come to this process, so the last wait ends when the last descendant has.
-        while let Some((pid, status)) = wait_for_any() {
-            if pid == command {
-                let _ = note_exit(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)));
-            }
-        }
-    });
+    }
     Ok(())
 }
 
-/// nix's `wait` loses the status of a child that a real-time signal has killed.
+/// Takes the status of each child that has ended. False if none is left. nix's `wait` would lose the status of one
+/// that a real-time signal has killed.
 #[allow(unsafe_code)]
-fn wait_for_any() -> Option<(Pid, ExitStatus)> {
-    let mut status = 0;
-    // SAFETY: the pointer is to a live integer. Every signal is blocked, so there is no EINTR.
-    let pid = unsafe { libc::wait(&mut status) };
-    (pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status)))
+fn clear_away_children(command: Pid, note_exit: impl Fn(i32)) -> bool {
+    loop {
+        let mut raw = 0;
+        // SAFETY: the pointer is to a live integer.
+        let pid = unsafe { libc::waitpid(-1, &mut raw, libc::WNOHANG) };
+        let status = ExitStatus::from_raw(raw);
+        if pid <= 0 {
+            return pid == 0;
+        } else if pid == command.as_raw() {
+            note_exit(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)));
+        }
+    }
 }
 
 /// Returns once the command has been executed, with its two outputs.
 #[allow(unsafe_code)]
 fn start(order: &Order) -> Result<(Pid, [PipeReader; 2])> {
-    let user = users::find_user_on_this_thread(&order.launch.user)?;
     let default_workdir = order.folder.join("work");
     if order.launch.workdir.is_none() {
         // A launch that failed may have staged files there, as another user.
         let _ = fs::remove_dir_all(&default_workdir);
         DirBuilder::new().mode(0o700).create(&default_workdir).context("cannot make a working folder")?;
-        chown(&default_workdir, Some(user.uid.as_raw()), Some(user.gid.as_raw()))
+        chown(&default_workdir, Some(order.account.uid), Some(order.account.gid))
             .context("cannot give the user a working folder")?;
     }
     let ((stdout, stdout_end), (stderr, stderr_end), (failure, mut failure_end)) =
         (io::pipe()?, io::pipe()?, io::pipe()?);
-    // SAFETY: this process has one thread so far, so the child may do anything.
+    // SAFETY: this process has one thread, so the child may do anything.
     let ForkResult::Parent { child } = (unsafe { fork() })? else {
         let redirected = dup2_stdout(&stdout_end).and(dup2_stderr(&stderr_end));
-        let Err(error) = redirected.map_err(Into::into).and_then(|()| command::exec(order, &user, &default_workdir));
+        let Err(error) = redirected.map_err(Into::into).and_then(|()| command::exec(order, &default_workdir));
         let _ = write!(failure_end, "{error:#}");
         std::process::exit(NOT_STARTED);
     };
@@ -116,14 +130,23 @@ fn start(order: &Order) -> Result<(Pid, [PipeReader; 2])> {
     Ok((child, [stdout, stderr]))
 }
 
-/// Past the cap, or on a full disk, output is dropped: the command is never held up or killed.
-fn keep_log(mut output: PipeReader, mut file: io::Result<File>, mut room: u64) {
-    let mut buffer = vec![0; 1 << 16];
-    while let Ok(count @ 1..) = output.read(&mut buffer) {
-        let kept = room.min(count as u64);
-        if file.as_mut().is_ok_and(|file| file.write_all(&buffer[..kept as usize]).is_ok()) {
-            room -= kept;
+/// One of the command's outputs, and where it goes.
+struct Log {
+    output: PipeReader,
+    file: io::Result<File>,
+    room: u64,
+}
+
+impl Log {
+    /// False at its end. Past the cap, or on a full disk, output is dropped: the command is never held up or killed.
+    fn copy_some(&mut self) -> bool {
+        let mut buffer = [0; CHUNK_BYTES];
+        let Ok(count @ 1..) = self.output.read(&mut buffer) else { return false };
+        let kept = self.room.min(count as u64);
+        if self.file.as_mut().is_ok_and(|file| file.write_all(&buffer[..kept as usize]).is_ok()) {
+            self.room -= kept;
         }
+        true
     }
 }
 
