@@ -16,6 +16,7 @@ pub(crate) struct Gpus {
     pub ignore_holders: Vec<String>,
     pub ignore_xids: Vec<u64>,
     pub fatal_xids: Vec<u64>,
+    pub hard_memory_limits: bool,
     pub simulate: Option<u32>,
 }
 

@@ -30,9 +30,9 @@ impl Ledger {
         }
         // Grants are dated anew once the wall clock has been set, so that their usage is the time that passed.
         if let Some(jump) = now.jump_since(last) {
+            let moved = |time: jiff::Timestamp| time.checked_add(jump).unwrap_or(now.wall);
             self.update_all(|record| {
                 if let Some(at) = record.granted_at_mut().filter(|at| now.jump_since(**at).is_some()) {
-                    let moved = |time: jiff::Timestamp| time.checked_add(jump).unwrap_or(now.wall);
                     at.wall = moved(at.wall);
                     record.measured.counted_until = record.measured.counted_until.map(moved);
                 }
