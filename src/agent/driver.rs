@@ -43,6 +43,6 @@ impl Driver {
             }
         }
         self.publisher.publish(self.ledger.node());
-        self.executor.start_launches();
+        self.executor.start_launches(&mut self.persister);
     }
 }

@@ -10,8 +10,8 @@ use anyhow::{Context, Result};
 use super::{cause, now, start};
 use crate::config::Config;
 use crate::fence::{self, NewerLabel};
-use crate::ledger::{Batch, Event, StoreContents, StoreEffect, Subject, Unreadable};
-use crate::model::Record;
+use crate::ledger::{Batch, Event, StoreContents, StoreEffect, Subject, Unreadable, unavailable};
+use crate::model::{Code, Launch, Record, Refusal};
 use crate::store::{self, NewerFormat, Store};
 
 pub(super) struct Persister {
@@ -59,6 +59,12 @@ impl Persister {
                 Event::Pruned(self.with_store("prune", |store| store.prune(cutoff)))
             }
         }
+    }
+
+    /// The launch that came with a record's request.
+    pub(super) fn submitted_launch(&mut self, record: &Record) -> Result<Arc<Launch>, Refusal> {
+        let found = self.with_store("read", |store| store.launch(record)).map_err(|cause| unavailable(&cause))?;
+        found.map(Arc::new).ok_or_else(|| Code::NotFound.because("it was lost with the agent's store"))
     }
 
     fn with_store<T>(&mut self, verb: &str, action: impl FnOnce(&mut Store) -> Result<T>) -> Result<T, String> {

@@ -26,6 +26,7 @@ const SHORT_DEADLINE: Duration = Duration::from_millis(500);
 const DISPLAY_DEADLINE: Duration = Duration::from_millis(250);
 /// How often a name that is only displayed is looked up again.
 const DISPLAY_REFRESH: Duration = Duration::from_secs(10);
+const ACCOUNT_REFRESH: Duration = Duration::from_secs(1);
 
 static THREADS: LookupThreads = LookupThreads::new();
 static KNOWN: Mutex<Known> = Mutex::new(Known {
@@ -34,6 +35,7 @@ static KNOWN: Mutex<Known> = Mutex::new(Known {
     gids: BTreeMap::new(),
     group_names: BTreeMap::new(),
     display_lookups: BTreeMap::new(),
+    last_account: None,
 });
 
 /// The last good answers. "No such entry" removes none, since many name services say that while they are down.
@@ -45,6 +47,7 @@ struct Known {
     group_names: BTreeMap<u32, String>,
     /// When each uid's name was last looked up for display.
     display_lookups: BTreeMap<u32, Instant>,
+    last_account: Option<(Instant, Account)>,
 }
 
 fn known() -> MutexGuard<'static, Known> {
@@ -154,7 +157,7 @@ pub(crate) fn find_user(name: &str) -> Result<User, Refusal> {
 }
 
 /// All that it takes to run a command as a user.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Account {
     pub name: String,
     pub uid: u32,
@@ -164,10 +167,16 @@ pub(crate) struct Account {
     pub shell: OsString,
 }
 
-/// The user with this uid, whatever name that has by now.
-pub(crate) fn user_with_uid(uid: u32) -> Result<User, Refusal> {
+/// That of the user with this uid, whatever name that has by now. Jobs that start in a burst share one lookup.
+pub(crate) fn account_with_uid(uid: u32) -> Result<Account, Refusal> {
+    let is_fresh = |(at, last): &(Instant, Account)| last.uid == uid && at.elapsed() < ACCOUNT_REFRESH;
+    if let Some((_, last)) = known().last_account.clone().filter(is_fresh) {
+        return Ok(last);
+    }
     let by_uid = |uid: &str| uid.parse().map_or(Ok(None), database::user_with_uid);
-    look_up(&uid.to_string(), by_uid, |user| user.uid.as_raw() == uid)
+    let found = account(look_up(&uid.to_string(), by_uid, |user| user.uid.as_raw() == uid)?)?;
+    known().last_account = Some((Instant::now(), found.clone()));
+    Ok(found)
 }
 
 /// With the user's groups as they are now, or else as they last were.

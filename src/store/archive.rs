@@ -3,10 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rusqlite::{Connection, OpenFlags, OptionalExtension};
+use rusqlite::{Connection, OpenFlags};
 
-use super::{FILE, decode, file, released, usage};
-use crate::format;
+use super::{FILE, decode, file, launch, released, usage};
 use crate::model::{AllocationId, Hold, Launch, Record};
 
 /// Each read has a connection of its own, so it always sees the file that is in place. That has an earlier
@@ -46,13 +45,8 @@ impl Archive {
         Ok(found)
     }
 
-    /// The launch of a record, live or released, unless it has been lost. An id may have had another before.
     pub(crate) fn launch(&self, record: &Record) -> Result<Option<Launch>> {
-        let digest = record.submitted.as_ref().map(|it| &it.digest).or(record.launch().map(|it| &it.digest));
-        let query = "SELECT CAST(launch AS BLOB) FROM launches WHERE id = ?1";
-        let json: Option<Vec<u8>> =
-            self.connect()?.query_row(query, [record.id.as_str()], |row| row.get(0)).optional()?;
-        Ok(json.and_then(|json| format::launch_from_json(&json).ok()).filter(|launch| Some(&launch.digest()) == digest))
+        launch(&self.connect()?, record)
     }
 
     /// Visits the stored usage between two moments, given in microseconds.

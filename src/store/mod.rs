@@ -116,6 +116,10 @@ impl Store {
         released(&self.connection, FORMAT, id)
     }
 
+    pub(crate) fn launch(&self, record: &Record) -> Result<Option<Launch>> {
+        launch(&self.connection, record)
+    }
+
     /// Writes all of it or none.
     pub(crate) fn save(&mut self, changes: &Changes<'_>) -> Result<()> {
         if changes.inventory.is_none() {
@@ -224,6 +228,14 @@ fn released(connection: &Connection, format: u8, id: &AllocationId) -> Result<Op
         connection.prepare_cached("SELECT record FROM allocations WHERE id = ?1 AND released_at IS NOT NULL")?;
     let found = query.query_row([id.as_str()], |row| Ok(decode(format, row))).optional()?.transpose();
     found.map_err(|error| anyhow!("the stored record of {id} is damaged: {error:#}"))
+}
+
+/// The launch of a record, live or released, unless it has been lost. An id may have had another before.
+fn launch(connection: &Connection, record: &Record) -> Result<Option<Launch>> {
+    let digest = record.submitted.as_ref().map(|it| &it.digest).or(record.launch().map(|it| &it.digest));
+    let mut query = connection.prepare_cached("SELECT CAST(launch AS BLOB) FROM launches WHERE id = ?1")?;
+    let json: Option<Vec<u8>> = query.query_row([record.id.as_str()], |row| row.get(0)).optional()?;
+    Ok(json.and_then(|json| format::launch_from_json(&json).ok()).filter(|launch| Some(&launch.digest()) == digest))
 }
 
 fn decode(format: u8, row: &rusqlite::Row<'_>) -> Result<Record> {

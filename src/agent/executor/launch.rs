@@ -19,7 +19,12 @@ pub(super) fn make_folder(agent: &Agent, record: &Record) -> Result<PathBuf, Ref
     launch::make_folder(&folder).map(|()| folder).map_err(|error| unavailable(error.into()))
 }
 
-pub(super) async fn start(agent: &Agent, job: &Job, launch: Option<Arc<Launch>>, may_start: bool) -> LaunchOutcome {
+pub(super) async fn start(
+    agent: &Agent,
+    job: &Job,
+    launch: Result<Arc<Launch>, Refusal>,
+    may_start: bool,
+) -> LaunchOutcome {
     let folder = launch::folder_of(&agent.settings.state_dir(), &job.record).unwrap_or_default();
     if launch::has_started(&folder) {
         return LaunchOutcome::StartedBefore;
@@ -34,20 +39,23 @@ pub(super) async fn start(agent: &Agent, job: &Job, launch: Option<Arc<Launch>>,
     )
 }
 
-/// The launch of the call, or else the one that came with the request. That runs as the uid which was checked then.
-fn with_account(agent: &Agent, record: &Record, launch: Option<Arc<Launch>>) -> Result<(Launch, Account), Refusal> {
-    if let Some(launch) = launch {
-        return Ok((Launch::clone(&launch), users::account(users::find_user(&launch.user)?)?));
+/// A launch that came with the request runs as the uid which was checked then, whoever has its name by now.
+fn account_for(record: &Record, name: &str) -> Result<Account, Refusal> {
+    match &record.submitted {
+        Some(submitted) => users::account_with_uid(submitted.uid),
+        None => users::account(users::find_user(name)?),
     }
-    let lost = || Code::NotFound.because("it was lost with the agent's store");
-    let (launch, submitted) =
-        agent.archive.launch(record).map_err(unavailable)?.zip(record.submitted.as_ref()).ok_or_else(lost)?;
-    Ok((launch, users::account(users::user_with_uid(submitted.uid)?)?))
 }
 
-async fn supervise(agent: &Agent, job: &Job, launch: Option<Arc<Launch>>, folder: PathBuf) -> Result<(), Refusal> {
-    let (supervisor, reader, record) = (Supervisor::start(), agent.clone(), job.record.clone());
-    let (mut launch, account) = blocking(move || with_account(&reader, &record, launch)).await?;
+async fn supervise(
+    agent: &Agent,
+    job: &Job,
+    launch: Result<Arc<Launch>, Refusal>,
+    folder: PathBuf,
+) -> Result<(), Refusal> {
+    let mut launch = Arc::unwrap_or_clone(launch?);
+    let (supervisor, record, name) = (Supervisor::start(), job.record.clone(), launch.user.clone());
+    let account = blocking(move || account_for(&record, &name)).await?;
     let join = |pid: u32| {
         let (agent, cgroup) = (agent.clone(), job.cgroup.clone());
         blocking(move || agent.fence.join(&cgroup, identify(pid)?.process).map_err(failed))

@@ -13,6 +13,7 @@ use std::sync::{Arc, mpsc};
 use tokio::task::AbortHandle;
 
 use super::observe::gpus::Poll;
+use super::persister::Persister;
 use super::worker::Worker;
 use super::{Agent, cause, failed, gpu_memory};
 use crate::fence::{self, Action};
@@ -29,7 +30,7 @@ pub(super) struct Executor {
     ask_driver: Worker,
     cleanup: Worker,
     escaped: Arc<escaped::Known>,
-    /// Each with its launch, and whether it may start.
+    /// Each with its launch, unless that is in the store, and with whether it may start.
     launches: Vec<(Job, Option<Arc<Launch>>, bool)>,
     polls: mpsc::Sender<Poll>,
     watched: HashMap<AllocationId, AbortHandle>,
@@ -201,9 +202,10 @@ impl Executor {
     }
 
     /// Only after publishing, since a command may look for its CDI spec or its allocation at once.
-    pub(super) fn start_launches(&mut self) {
+    pub(super) fn start_launches(&mut self, persister: &mut Persister) {
         for (job, launch, may_start) in self.launches.drain(..) {
-            let agent = self.agent.clone();
+            let (agent, launch) =
+                (self.agent.clone(), launch.map_or_else(|| persister.submitted_launch(&job.record), Ok));
             self.agent.runtime.spawn(async move {
                 let outcome = launch::start(&agent, &job, launch, may_start).await;
                 agent.send(job.done(Outcome::Launched(outcome)));
