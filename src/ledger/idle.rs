@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Effect, HostEffect, Ledger, NodeState};
-use crate::model::{Origin, Record, words};
+use crate::model::{DEVICE_PLUGIN_LABEL, Origin, Record, words};
 
 const LONGEST_NOTICE: Duration = Duration::from_secs(600);
 
@@ -17,9 +17,12 @@ impl NodeState {
     }
 
     /// The time between the warning and the earliest end, if it can be ended at all. Nobody asked the agent for an
-    /// adopted cgroup.
+    /// adopted cgroup. A pod runs outside the device plugin's allocation, so it would go on using the freed GPU.
     fn idle_notice(&self, record: &Record) -> Option<Duration> {
-        let after = self.policy.idle.after.filter(|_| self.policy.idle.releases && record.origin == Origin::Request)?;
+        let is_roots = record.owner.as_ref().is_some_and(|owner| owner.uid() == Some(0));
+        let is_for_a_pod = is_roots && record.request.labels.contains_key(DEVICE_PLUGIN_LABEL);
+        let can_end = self.policy.idle.releases && record.origin == Origin::Request && !is_for_a_pod;
+        let after = self.policy.idle.after.filter(|_| can_end)?;
         Some(LONGEST_NOTICE.min(after / 4))
     }
 }

@@ -50,7 +50,7 @@ pub use record::{Origin, ReleaseReason};
 pub use refusal::Code;
 pub(crate) use refusal::Refusal;
 pub use request::{Array, Request};
-pub(crate) use request::{check_priority, check_seconds};
+pub(crate) use request::{DEVICE_PLUGIN_LABEL, check_priority, check_seconds};
 pub(crate) use reservation::Reservation;
 pub use reservation::ReservationRequest;
 pub(crate) use time::Now;

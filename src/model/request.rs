@@ -8,6 +8,9 @@ use utoipa::ToSchema;
 
 use super::{AllocationId, Code, Launch, Refusal};
 
+/// The label of the allocations that the Kubernetes device plugin makes.
+pub(crate) const DEVICE_PLUGIN_LABEL: &str = "kubernetes_resource";
+
 const MAX_LABELS: usize = 64;
 const MAX_LABEL_BYTES: usize = 512;
 const MAX_LIST: usize = 256;

@@ -16,10 +16,11 @@ use super::calls::Kubelet;
 use super::containers::Containers;
 use super::last_use::{LastUse, Waits};
 use super::protocol::{Assigned, Equipment, Offer};
-use super::view::{LABEL, View, gpu_of};
+use super::view::{View, gpu_of};
 use crate::client::Client;
 use crate::integrations::host::Nodes;
 use crate::integrations::is_withheld;
+use crate::model::DEVICE_PLUGIN_LABEL;
 use crate::wire::{Allocation, AllocationFilter, AllocationId, Gpu, GpuId, Release, Request, State, WithheldReason};
 
 pub(super) struct PodGpus {
@@ -122,7 +123,7 @@ impl PodGpus {
         let id = format!("kubelet-{:010x}", getrandom::u64()? >> 24).parse()?;
         let request = Request {
             gpu_ids: Some(vec![gpu.id.to_string()]),
-            labels: [(LABEL.into(), self.resource.clone())].into(),
+            labels: [(DEVICE_PLUGIN_LABEL.into(), self.resource.clone())].into(),
             ..Request::default()
         };
         let hold = self.agent.allocate(&id, &request).with_context(|| format!("cannot take GPU {}", gpu.index))?;

@@ -8,7 +8,8 @@ use super::containers;
 use super::last_use::{LastUse, Waits};
 use super::prefer::prefer;
 use super::protocol::{Assigned, Choice};
-use super::view::{LABEL, View, gpu_of};
+use super::view::{View, gpu_of};
+use crate::model::DEVICE_PLUGIN_LABEL;
 use crate::wire::{Allocation, DeviceNumber, Gpu, GpuId, State};
 
 const OWNER: &str = "user:root";
@@ -33,7 +34,7 @@ impl View {
         let (gpu, id) = (&mut self.gpus[index], format!("job-{}", self.allocations.len()));
         gpu.allocations.push(id.parse().unwrap());
         let allocation = json!({"id": id, "state": "active", "owner": owner, "origin": "request",
-            "request": {"gpu_count": 1, "labels": {LABEL: RESOURCE}}, "denied_devices": [],
+            "request": {"gpu_count": 1, "labels": {DEVICE_PLUGIN_LABEL: RESOURCE}}, "denied_devices": [],
             "gpus": [{"id": gpu.id, "index": index, "devices": gpu.devices}], "env": {"NVIDIA_VISIBLE_DEVICES": gpu.id},
             "enforced": {"devices": true, "cpu": false, "memory": false}, "created_at": "2025-01-01T00:00:00Z"});
         self.allocations.push_mut(from_value(allocation).unwrap())

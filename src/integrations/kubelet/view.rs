@@ -8,9 +8,9 @@ use sha2::{Digest, Sha256};
 use super::containers;
 use super::protocol::{Assigned, Device, DeviceFile, Equipment, NumaNode, Offer, Topology};
 use crate::integrations::{is_withheld, trusted_label};
+use crate::model::DEVICE_PLUGIN_LABEL;
 use crate::wire::{self, Allocation, DeviceNumber, Gpu, GpuId, State, WithheldReason};
 
-pub(super) const LABEL: &str = "kubernetes_resource";
 pub(super) const UNHEALTHY: &str = "Unhealthy";
 const RUNTIME_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
 
@@ -45,7 +45,8 @@ impl View {
 
     /// The plugin's allocations, each with the id that its GPU had at the grant.
     pub(super) fn holds(&self) -> impl Iterator<Item = (&GpuId, &Allocation)> {
-        let is_ours = |one: &&Allocation| one.state == State::Active && trusted_label(one, LABEL).is_some();
+        let is_ours =
+            |one: &&Allocation| one.state == State::Active && trusted_label(one, DEVICE_PLUGIN_LABEL).is_some();
         self.allocations.iter().filter(is_ours).filter_map(|hold| Some((&hold.gpus.first()?.id, hold)))
     }
 

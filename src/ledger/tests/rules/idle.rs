@@ -1,4 +1,5 @@
 use super::*;
+use crate::model::DEVICE_PLUGIN_LABEL;
 
 /// All GPUs are at rest. A job is idle after 40 seconds, and can be ended 10 seconds after its warning.
 fn resting(releases: bool) -> World {
@@ -99,4 +100,21 @@ fn an_exempt_owner_is_left_alone() {
     world.ask(user(1001), "waiter", queued(1)).unwrap();
     world.pass_with_readings(100);
     assert_eq!((world.told.len(), world.phase("job")), (0, Phase::Active));
+}
+
+#[test]
+fn the_device_plugin_keeps_an_idle_gpu_and_a_user_gains_nothing_by_its_label() {
+    let mut world = resting(true);
+    let labelled =
+        |gpu| Request { labels: [(DEVICE_PLUGIN_LABEL.into(), "nvidia.com/gpu".into())].into(), ..named(gpu) };
+    world.ask(root(), "pod", labelled("0")).unwrap();
+    world.run("imitation", labelled("1"));
+    for gpu in ["0", "1"] {
+        world.ask(user(1001), &format!("waiter-{gpu}"), Request { queue: true, ..named(gpu) }).unwrap();
+    }
+    world.pass_with_readings(100);
+    assert_eq!(
+        ["pod", "waiter-0", "waiter-1"].map(|name| world.phase(name)),
+        [Phase::Active, Phase::Queued, Phase::Active]
+    );
 }
