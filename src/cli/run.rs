@@ -19,7 +19,7 @@ use super::request::RequestFlags;
 use super::{output, queue};
 use crate::client::Client;
 use crate::model::{GPU_MASKS, shortened};
-use crate::process::{cgroup_of, enter_cgroups};
+use crate::process::{cgroup_of, enter_cgroups, wait_until_single_threaded};
 use crate::wire::{Allocation, Request};
 
 /// As `env` has them.
@@ -57,6 +57,7 @@ impl Run {
             let address = client.address().to_owned();
             // It has a thread of its own.
             drop(client);
+            wait_until_single_threaded();
             // The mounts may be mock, or read-only here.
             if fence.is_none_or(|cgroup| enter_cgroups(&cgroup.procs_files).is_err()) {
                 let client = connection.builder(&address)?.build()?;

@@ -12,12 +12,16 @@ use std::time::{Duration, Instant};
 /// Until the kernel has let go of a thread that has just been joined.
 const PATIENCE: Duration = Duration::from_millis(2);
 
-/// Joins by an allocation's `procs_files`, all or in part. The process must have no other thread.
-pub(crate) fn enter_cgroups(files: &[impl AsRef<Path>]) -> io::Result<()> {
+/// For a process that has had other threads, and has just joined the last of them.
+pub(crate) fn wait_until_single_threaded() {
     let began = Instant::now();
     while super::threads(std::process::id()).is_some_and(|count| count > 1) && began.elapsed() < PATIENCE {
         std::thread::yield_now();
     }
+}
+
+/// Joins by an allocation's `procs_files`, all or in part. The process must have no other thread.
+pub(crate) fn enter_cgroups(files: &[impl AsRef<Path>]) -> io::Result<()> {
     // The fence is the first file and comes last, as when the agent moves a process.
     for file in files.iter().rev().map(AsRef::as_ref) {
         let open = |file: &Path| OpenOptions::new().write(true).open(file);

@@ -24,7 +24,7 @@ use procfs::process::{Process, Stat, StatFlags, Status};
 use procfs::{FromBufRead, ProcError, ProcessCGroup, ProcessCGroups};
 
 use crate::model::{CgroupVersion, Code, ProcessId, Refusal};
-pub(crate) use enter::enter_cgroups;
+pub(crate) use enter::{enter_cgroups, wait_until_single_threaded};
 pub(crate) use exit::ended;
 pub(crate) use exit_code::ExitCodeReader;
 pub(crate) use list::all;

@@ -68,7 +68,7 @@ pub(crate) struct Supervisor {
 }
 
 impl Supervisor {
-    /// It asks for one at once, so that the fork can go on beside other work.
+    /// It asks for one at once, so that it gets ready beside other work.
     pub(crate) fn start() -> impl Future<Output = Result<Self>> {
         let line = starter::new_supervisor();
         async {
