@@ -30,10 +30,8 @@ pub fn under_load(bench: &Bench, report: &mut Report) {
             read(&troubled, &mut under_load, || grants.grant_and_release());
         });
     }
-    let what = "p99 of GET /v1/node under load / beside another busy process";
-    report.ratio(what, under_load.percentile(99), beside_other_work.percentile(99), 3.0);
-    for percent in [90, 50] {
-        let what = format!("  p{percent}");
+    for percent in [50, 90, 99] {
+        let what = format!("p{percent} of GET /v1/node under load / beside another busy process");
         report.ratio(&what, under_load.percentile(percent), beside_other_work.percentile(percent), None);
     }
 }

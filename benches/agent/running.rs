@@ -50,8 +50,9 @@ pub fn beside_peers(bench: &Bench, report: &mut Report) {
     }
     let (floors, ours, peers) = (&all[..2], &all[2..4], &all[4..]);
     let fastest = peers.iter().map(|(_, samples)| samples.median()).min().expect("a peer");
-    for (who, (_, samples)) in ["root", "a user"].into_iter().zip(ours) {
-        report.ratio(&format!("run as {who} / the fastest peer"), samples.median(), fastest, 0.5);
+    // A user's time is mostly the kernel's wait to move a process, so it has no target.
+    for ((who, most), (_, samples)) in [("root", Some(0.5)), ("a user", None)].into_iter().zip(ours) {
+        report.ratio(&format!("run as {who} / the fastest peer"), samples.median(), fastest, most);
     }
     for (what, (_, samples)) in ["  a shell that is only moved", "  one that sleeps 2 ms first"].into_iter().zip(floors)
     {

@@ -17,6 +17,8 @@ HERE = Path(__file__).resolve().parent
 TOOLS = HERE.parents[1] / "tests/engines"
 ENGINES = Path(os.environ["GPUFENCE_ENGINES"])
 HANDOVERS = 100
+# A trial of the quick queues takes seconds, and varies by a third. So they take turns, and the median counts.
+TURNS = 5
 # Seconds after which a peer's trial is cut short.
 PATIENCE = {"handover": 8, "drain": 15}
 
@@ -28,11 +30,12 @@ class Peer:
     # The target: our time is at most this many times the peer's.
     most: int = 1
     most_jobs: int = 1000
+    turns: int = 1
 
 
 PEERS = {
     # Each waiting job holds a connection, and the server takes fewer than 1,000.
-    "task-spooler": Peer("task-spooler-1.0.1", most=3, most_jobs=960),
+    "task-spooler": Peer("task-spooler-1.0.1", most=3, most_jobs=960, turns=TURNS),
     # It has no arrays, and writes its whole state for each job added.
     "pueue": Peer("pueue-4.0.3", most_jobs=200),
     "gflow": Peer("gflow-0.4.18"),
@@ -100,6 +103,10 @@ class Figure:
         return duration(self.seconds)
 
 
+def median(figures: list[Figure]) -> Figure:
+    return sorted(figures, key=lambda figure: figure.seconds)[len(figures) // 2]
+
+
 def handover(spans: list[list[float]]) -> Figure:
     gaps = [following[0] - previous[1] for previous, following in pairwise(sorted(spans))]
     if min(gaps) < 0:
@@ -150,25 +157,34 @@ def main() -> int:
     names = [word for word in options.words if word in PEERS] or ([] if options.smoke else list(PEERS))
 
     titles = {"handover": "exit to next start", "drain": f"drain {jobs} jobs"}
+    trials: dict[str, list[dict[str, Figure]]] = {}
     failed = False
 
     def note(what: str, figure: str) -> None:
         print(f"{what:58} {figure}".rstrip(), flush=True)
 
-    def take(label: str, name: str, cgroups: str) -> dict[str, Figure]:
+    def take(label: str, name: str, cgroups: str, turn: int) -> None:
         nonlocal failed
-        try:
-            figures = measure(name, cgroups, jobs)
-        except Failure as failure:
-            note(label, f"NOT MEASURED: {failure}")
-            failed = True
-            return {}
+        if turn < (PEERS[name].turns if name in PEERS else TURNS):
+            try:
+                trials.setdefault(label, []).append(measure(name, cgroups, jobs))
+            except Failure as failure:
+                note(label, f"NOT MEASURED: {failure}")
+                failed = True
+
+    def medians(label: str) -> dict[str, Figure]:
+        figures = {kind: median([trial[kind] for trial in trials[label]]) for kind in titles if label in trials}
         for kind, figure in figures.items():
             note(f"{titles[kind]}: {label}", f"{figure!s:32} {figure.remark}")
         return figures
 
-    ours = {version: take(f"gpufence, cgroup {version}", "gpufence", version) for version in versions}
-    theirs = {name: take(name, name, available[0]) for name in names}
+    for turn in range(1 if options.smoke else TURNS):
+        for version in versions:
+            take(f"gpufence, cgroup {version}", "gpufence", version, turn)
+        for name in names:
+            take(name, name, available[0], turn)
+    ours = {version: medians(f"gpufence, cgroup {version}") for version in versions}
+    theirs = {name: medians(name) for name in names}
     for version, figures in ours.items():
         if figures and any(theirs.values()):
             print(f"== cgroup {version}")
