@@ -31,6 +31,8 @@ fn an_unreadable_trace_is_refused_with_its_line_and_column() {
         (CLEAN.replace("10.5", "soon"), "line 3: run_seconds is \"soon\""),
         (CLEAN.replace("2,cy", "-2,cy"), "line 4: submit_seconds is \"-2\""),
         (CLEAN.replace("ada,6", "ada,1.5"), "line 2: gpus is \"1.5\""),
+        (CLEAN.replace(',', ";").replace("10.5", "1.200"), "line 3: run_seconds is \"1.200\", which may be thousands"),
+        (CLEAN.replace(',', "\t").replace("10.5", "1,200"), "line 3: run_seconds is \"1,200\", which may be thousands"),
     ] {
         let error = format!("{:#}", read(trace.as_bytes()).unwrap_err());
         assert!(error.contains(cause), "{error}");

@@ -44,6 +44,12 @@ pub(crate) fn read(bytes: &[u8]) -> Result<Vec<Job>> {
     let job = |row: &StringRecord, line: u64| {
         let cell = |(_, place): (&str, usize)| row.get(place).unwrap_or_default();
         let number = |column: (&str, usize)| {
+            ensure!(
+                !may_be_thousands(cell(column), separator),
+                "{} is {:?}, which may be thousands or a fraction; write it as a whole number, in digits only",
+                column.0,
+                cell(column)
+            );
             // Where the separator is no comma, that is the decimal sign.
             let text = if separator == b',' { cell(column).to_owned() } else { cell(column).replace(',', ".") };
             let found = text.parse::<f64>().ok().filter(|number| (0.0..=MAX_SECONDS).contains(number));
@@ -70,6 +76,14 @@ pub(crate) fn read(bytes: &[u8]) -> Result<Vec<Job>> {
         job(&row, line).with_context(|| format!("line {line}"))
     })
     .collect()
+}
+
+/// Spreadsheets that separate by semicolons write 1200 as `1.200`, and others can write `1,200`.
+fn may_be_thousands(number: &str, separator: u8) -> bool {
+    let is_digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
+    number.split_once(if separator == b';' { '.' } else { ',' }).is_some_and(|(before, after)| {
+        matches!(before.parse(), Ok(1..=999_u32)) && after.len() == 3 && is_digits(after)
+    })
 }
 
 /// With plain line ends. Bytes that are not text can only be in a name, or in a column that is ignored.
