@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::Simulation;
 use crate::ledger::tests::kernel::{HIERARCHY, LOGINS, MEMORY_MIB, gpu, node};
-use crate::ledger::tests::world::{GPUS, root};
+use crate::ledger::tests::world::{GPUS, World, root};
 use crate::ledger::*;
 use crate::model::*;
 
@@ -53,9 +53,19 @@ impl Promises {
         self.unanswered.insert(call.ticket, call.clone());
     }
 
-    pub(super) fn note_crash(&mut self) {
-        // An end that could not be stored is lost, and the allocation ends once more.
-        self.told.retain(|_, record| record.phase() < Phase::Releasing || !self.has_failed);
+    /// What a failing store has not taken, and no label has kept, is lost.
+    pub(super) fn note_crash(&mut self, world: &World) {
+        let is_labelled =
+            |cgroup: &Cgroup| world.kernel.folders.get(&cgroup.path).is_some_and(|folder| folder.label.is_some());
+        let is_lost = |told: &Record| match world.store.records.get(&told.id) {
+            // The allocation ends once more.
+            _ if told.phase() >= Phase::Releasing => true,
+            // So it also queues its retry once more.
+            None => told.retry_of.is_some(),
+            // The grant is undone, as if it had never been finished.
+            Some(stored) => stored.phase() == Phase::Preparing && !stored.cgroup().is_some_and(is_labelled),
+        };
+        self.told.retain(|_, told| !(self.has_failed && is_lost(told)));
     }
 
     pub(super) fn note_removed(&mut self, id: AllocationId, is_removed: bool) {

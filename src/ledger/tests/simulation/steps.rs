@@ -228,7 +228,7 @@ impl Simulation {
         }
         while self.world.is_down {
             self.crashes += 1;
-            self.promises.note_crash();
+            self.promises.note_crash(&self.world);
             // A second crash may come during recovery.
             self.world.crash_after = self.crashes.is_multiple_of(5).then_some((self.crashes % 23) as u32);
             self.world.now = self.world.now.plus(Duration::from_millis(100));
