@@ -412,9 +412,10 @@ impl Record {
         !matches!(self.state, State::Preparing { was_queued: false, .. })
     }
 
-    /// The processes for whose sake it is in the queue.
+    /// The processes for whose sake it is in the queue. Once all in its `pids` have ended it cannot start, so then
+    /// a tie does not keep it there.
     pub(crate) fn waiters(&self) -> impl Iterator<Item = ProcessId> {
-        self.members.iter().map(|member| member.process).chain(self.tie)
+        self.members.iter().map(|member| member.process).chain(self.tie.filter(|_| self.members.is_empty()))
     }
 
     /// It ends when its processes do.

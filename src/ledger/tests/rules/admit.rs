@@ -80,6 +80,16 @@ fn a_queued_allocation_ends_with_the_process_that_waits_for_it() {
 }
 
 #[test]
+fn a_tie_does_not_keep_an_allocation_in_the_queue_once_its_pids_have_ended() {
+    let mut world = World::new();
+    world.ask(root(), "all", Request::gpus(GPUS)).unwrap();
+    let (member, tie) = (world.kernel.spawn(0, LOGINS), world.kernel.spawn(0, LOGINS));
+    world.ask(root(), "waits", Request { pids: vec![member], tied_to_pid: Some(tie), ..queued(1) }).unwrap();
+    world.exit(member);
+    assert_eq!(world.end_of("waits"), (Phase::Released, Some(ReleaseReason::Exited)));
+}
+
+#[test]
 fn a_caller_may_name_only_processes_that_it_could_have_started() {
     let mut world = World::new();
     let (system, theirs) = (world.kernel.spawn(5, LOGINS), world.kernel.spawn(1001, LOGINS));
