@@ -94,17 +94,13 @@ def duration(seconds: float) -> str:
     return f"{seconds:.2f}s" if seconds >= 1 else f"{seconds * 1000:.2f}ms"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Figure:
     seconds: float
     remark: str
 
     def __str__(self) -> str:
         return duration(self.seconds)
-
-
-def median(figures: list[Figure]) -> Figure:
-    return sorted(figures, key=lambda figure: figure.seconds)[len(figures) // 2]
 
 
 def handover(spans: list[list[float]]) -> Figure:
@@ -173,7 +169,9 @@ def main() -> int:
                 failed = True
 
     def medians(label: str) -> dict[str, Figure]:
-        figures = {kind: median([trial[kind] for trial in trials[label]]) for kind in titles if label in trials}
+        if label not in trials:
+            return {}
+        figures = {kind: statistics.median_high(trial[kind] for trial in trials[label]) for kind in titles}
         for kind, figure in figures.items():
             note(f"{titles[kind]}: {label}", f"{figure!s:32} {figure.remark}")
         return figures

@@ -102,6 +102,10 @@ impl Kernel {
         attached.chain([&cgroup.path]).flat_map(|path| self.inside(path)).collect()
     }
 
+    pub(super) fn label_of(&self, record: &Record) -> Option<&Record> {
+        self.folders.get(&record.cgroup()?.path)?.label.as_ref()
+    }
+
     pub(super) fn is_same(&self, attached: &Attached) -> bool {
         self.folders.get(&attached.path).is_some_and(|folder| folder.inode == attached.inode)
     }

@@ -352,11 +352,10 @@ impl World {
     }
 
     fn contents(&self) -> StoreContents {
-        let label = |record: &Record| self.kernel.folders.get(&record.cgroup()?.path)?.label.clone();
         let live = self.store.records.values().filter(|record| record.phase() != Phase::Released);
         let awaited = live.clone().flat_map(|record| &record.waits_for).filter_map(|id| self.store.records.get(id));
         StoreContents {
-            records: live.map(|record| (Record::clone(record), label(record))).collect(),
+            records: live.map(|record| (Record::clone(record), self.kernel.label_of(record).cloned())).collect(),
             inventory: self.store.inventory.as_deref().cloned(),
             dependencies: awaited
                 .filter(|record| record.phase() == Phase::Released)

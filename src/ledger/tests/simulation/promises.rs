@@ -55,15 +55,13 @@ impl Promises {
 
     /// What a failing store has not taken, and no label has kept, is lost.
     pub(super) fn note_crash(&mut self, world: &World) {
-        let is_labelled =
-            |cgroup: &Cgroup| world.kernel.folders.get(&cgroup.path).is_some_and(|folder| folder.label.is_some());
         let is_lost = |told: &Record| match world.store.records.get(&told.id) {
             // The allocation ends once more.
             _ if told.phase() >= Phase::Releasing => true,
             // So it also queues its retry once more.
             None => told.retry_of.is_some(),
             // The grant is undone, as if it had never been finished.
-            Some(stored) => stored.phase() == Phase::Preparing && !stored.cgroup().is_some_and(is_labelled),
+            Some(stored) => stored.phase() == Phase::Preparing && world.kernel.label_of(stored).is_none(),
         };
         self.told.retain(|_, told| !(self.has_failed && is_lost(told)));
     }
