@@ -134,6 +134,11 @@ impl Ledger {
         self.work.get(id)?.call.as_ref()
     }
 
+    /// Whether any call waits for the work on it.
+    pub(super) fn has_callers(&self, id: &AllocationId) -> bool {
+        self.work.get(id).is_some_and(|work| work.call.is_some() || !work.backlog.is_empty())
+    }
+
     /// Asks for the next task on an allocation, with its record as it is now.
     pub(super) fn start_task(&mut self, id: &AllocationId, task: Task) {
         self.work_on(id);

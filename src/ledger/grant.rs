@@ -60,10 +60,18 @@ impl Ledger {
         }
     }
 
-    pub(super) fn activate(&mut self, id: &AllocationId, joined: Result<(), Refusal>) {
-        if let Err(refusal) = joined {
-            return self.undo(id, Some(refusal));
+    /// A submitted job gets its launch folder now, so that one save stores both the grant and the launch.
+    pub(super) fn finish_preparing(&mut self, id: &AllocationId, joined: Result<(), Refusal>) {
+        match joined {
+            Ok(()) if self.node.record(id).is_some_and(|record| record.submitted.is_some()) => {
+                self.start_task(id, Task::MakeLaunchFolder)
+            }
+            Ok(()) => self.activate(id),
+            Err(refusal) => self.undo(id, Some(refusal)),
         }
+    }
+
+    pub(super) fn activate(&mut self, id: &AllocationId) {
         let granted_at = self.now;
         self.node.records.update(id, |record| {
             let had_processes = !record.members.is_empty();
@@ -86,7 +94,11 @@ impl Ledger {
             });
             return self.undo(id, Some(refusal));
         }
-        self.answer(id, true);
+        let has_launch = self.node.record(id).is_some_and(|record| record.launch().is_some());
+        match has_launch && !self.has_callers(id) && !self.is_shutting_down {
+            true => self.start_command(id, Ok(())),
+            false => self.answer(id, true),
+        }
         // Only now can it be preempted.
         self.queue_may_move |= self.node.record(id).is_some_and(|record| record.request.preemptible);
         if self.is_shutting_down {

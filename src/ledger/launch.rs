@@ -54,11 +54,16 @@ impl Ledger {
         let submitted = self.node.record(id).and_then(|record| record.submitted.clone());
         let order = self.order_of_call(id);
         let digest = submitted.map(|it| it.digest).or_else(|| Some(order.as_ref()?.digest.clone())).unwrap_or_default();
-        let folder = match folder {
-            Ok(folder) => folder,
-            Err(refusal) => return self.finish_launch(id, LaunchOutcome::Failed { refusal, has_started: false }),
-        };
-        self.node.records.update_resources(id, |resources| resources.launch = Some(Launched { digest, folder }));
+        if let Ok(folder) = folder.clone() {
+            self.node.records.update_resources(id, |resources| resources.launch = Some(Launched { digest, folder }));
+        }
+        // A grant does not depend on the folder: the launch tries again.
+        if self.node.record(id).is_some_and(|record| record.phase() == Phase::Preparing) {
+            return self.activate(id);
+        }
+        if let Err(refusal) = folder {
+            return self.finish_launch(id, LaunchOutcome::Failed { refusal, has_started: false });
+        }
         if let Some(LaunchOrder { launch, .. }) = order {
             self.node.records.update(id, |record| record.command = Some(shortened(&launch.command)));
             self.storage.unsaved_launches.insert(id.clone(), launch);

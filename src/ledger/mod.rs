@@ -168,7 +168,7 @@ impl Ledger {
             Outcome::Checked(members) => self.store_intent(id, members),
             Outcome::Made(made) => self.limit_gpu_memory(id, made),
             Outcome::GpuMemoryLimited(limited) => self.join_members(id, limited),
-            Outcome::MembersJoined(joined) => self.activate(id, joined),
+            Outcome::MembersJoined(joined) => self.finish_preparing(id, joined),
             Outcome::Undone(is_gone) => self.finish_undo(id, is_gone),
 
             Outcome::Joined(process, joined) => self.finish_join(id, process, joined),

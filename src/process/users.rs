@@ -167,12 +167,14 @@ pub(crate) struct Account {
     pub shell: OsString,
 }
 
-/// That of the user with this uid, whatever name that has by now. Jobs that start in a burst share one lookup.
-pub(crate) fn account_with_uid(uid: u32) -> Result<Account, Refusal> {
+/// The account that [`account_with_uid`] has just found, so that jobs which start in a burst share one lookup.
+pub(crate) fn recent_account(uid: u32) -> Option<Account> {
     let is_fresh = |(at, last): &(Instant, Account)| last.uid == uid && at.elapsed() < ACCOUNT_REFRESH;
-    if let Some((_, last)) = known().last_account.clone().filter(is_fresh) {
-        return Ok(last);
-    }
+    known().last_account.clone().filter(is_fresh).map(|(_, account)| account)
+}
+
+/// That of the user with this uid, whatever name that has by now.
+pub(crate) fn account_with_uid(uid: u32) -> Result<Account, Refusal> {
     let by_uid = |uid: &str| uid.parse().map_or(Ok(None), database::user_with_uid);
     let found = account(look_up(&uid.to_string(), by_uid, |user| user.uid.as_raw() == uid)?)?;
     known().last_account = Some((Instant::now(), found.clone()));

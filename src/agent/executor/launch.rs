@@ -11,7 +11,7 @@ use crate::agent::{Agent, blocking, failed, unavailable};
 use crate::ledger::{LaunchOutcome, wrong_state};
 use crate::model::{AllocationId, Code, GPU_MASKS, Launch, Record, Refusal};
 use crate::process::identify;
-use crate::process::launch::{self, Order, Outcome, Supervisor};
+use crate::process::launch::{self, Order, Outcome, RequestedSupervisor};
 use crate::process::users::{self, Account};
 
 pub(super) fn make_folder(agent: &Agent, record: &Record) -> Result<PathBuf, Refusal> {
@@ -24,13 +24,16 @@ pub(super) async fn start(
     job: &Job,
     launch: Result<Arc<Launch>, Refusal>,
     may_start: bool,
+    supervisor: Option<RequestedSupervisor>,
 ) -> LaunchOutcome {
     let folder = launch::folder_of(&agent.settings.state_dir(), &job.record).unwrap_or_default();
     if launch::has_started(&folder) {
         return LaunchOutcome::StartedBefore;
     }
     let started = match may_start {
-        true => supervise(agent, job, launch, folder.clone()).await,
+        true => {
+            supervise(agent, job, launch, folder.clone(), supervisor.unwrap_or_else(RequestedSupervisor::new)).await
+        }
         false => Err(wrong_state(&job.record, "launched in")),
     };
     started.map_or_else(
@@ -40,10 +43,13 @@ pub(super) async fn start(
 }
 
 /// A launch that came with the request runs as the uid which was checked then, whoever has its name by now.
-fn account_for(record: &Record, name: &str) -> Result<Account, Refusal> {
-    match &record.submitted {
-        Some(submitted) => users::account_with_uid(submitted.uid),
-        None => users::account(users::find_user(name)?),
+async fn account_for(record: &Record, name: String) -> Result<Account, Refusal> {
+    let Some(uid) = record.submitted.as_ref().map(|submitted| submitted.uid) else {
+        return blocking(move || users::account(users::find_user(&name)?)).await;
+    };
+    match users::recent_account(uid) {
+        Some(account) => Ok(account),
+        None => blocking(move || users::account_with_uid(uid)).await,
     }
 }
 
@@ -52,15 +58,15 @@ async fn supervise(
     job: &Job,
     launch: Result<Arc<Launch>, Refusal>,
     folder: PathBuf,
+    supervisor: RequestedSupervisor,
 ) -> Result<(), Refusal> {
     let mut launch = Arc::unwrap_or_clone(launch?);
-    let (supervisor, record, name) = (Supervisor::start(), job.record.clone(), launch.user.clone());
-    let account = blocking(move || account_for(&record, &name)).await?;
+    let account = account_for(&job.record, launch.user.clone()).await?;
     let join = |pid: u32| {
         let (agent, cgroup) = (agent.clone(), job.cgroup.clone());
         blocking(move || agent.fence.join(&cgroup, identify(pid)?.process).map_err(failed))
     };
-    let supervisor = supervisor.await.map_err(failed)?;
+    let supervisor = supervisor.ready().await.map_err(failed)?;
     let procs_files = if job.cgroup.mock { Vec::new() } else { job.cgroup.procs_files() };
     if job.cgroup.mock {
         join(supervisor.pid).await?;

@@ -19,6 +19,7 @@ use super::{Agent, cause, failed, gpu_memory};
 use crate::fence::{self, Action};
 use crate::ledger::{Event, HostEffect, NodeState, Outcome, Subject, Task};
 use crate::model::{AllocationId, Cgroup, Launch, Origin, Record};
+use crate::process::launch::RequestedSupervisor;
 use crate::process::{self, ExitCodeReader};
 
 pub(super) struct Executor {
@@ -32,6 +33,8 @@ pub(super) struct Executor {
     escaped: Arc<escaped::Known>,
     /// Each with its launch, unless that is in the store, and with whether it may start.
     launches: Vec<(Job, Option<Arc<Launch>>, bool)>,
+    /// Asked for while submitted jobs are granted, to be ready for their launches.
+    supervisors: Vec<RequestedSupervisor>,
     polls: mpsc::Sender<Poll>,
     watched: HashMap<AllocationId, AbortHandle>,
     /// For the jobs of `gpufence run`, whose commands are not the agent's children.
@@ -62,6 +65,7 @@ impl Executor {
             cleanup: Worker::new("cleanup", &agent),
             escaped: Arc::default(),
             launches: Vec::new(),
+            supervisors: Vec::new(),
             polls,
             watched: HashMap::new(),
             exit_codes: HashMap::new(),
@@ -78,7 +82,13 @@ impl Executor {
         let (agent, job, known) = (&self.agent, Job { node: node.clone(), record, cgroup }, self.escaped.clone());
         let outcome = match task {
             Task::Check => Outcome::Checked(grant::check(agent, &job)),
-            Task::Make => Outcome::Made(grant::make(agent, &job)),
+            Task::Make => {
+                if job.record.submitted.is_some() && agent.settings.launch.enabled {
+                    let _context = agent.runtime.enter();
+                    self.supervisors.push(RequestedSupervisor::new());
+                }
+                Outcome::Made(grant::make(agent, &job))
+            }
             Task::LimitGpuMemory => {
                 return self.ask_driver.start(move |agent| {
                     let limited = gpu_memory::limit(agent, &job.node, &job.record, Action::Create);
@@ -203,11 +213,14 @@ impl Executor {
 
     /// Only after publishing, since a command may look for its CDI spec or its allocation at once.
     pub(super) fn start_launches(&mut self, persister: &mut Persister) {
+        // Those that are left over end by themselves.
+        let mut supervisors = self.supervisors.drain(..);
         for (job, launch, may_start) in self.launches.drain(..) {
+            let supervisor = supervisors.next();
             let (agent, launch) =
                 (self.agent.clone(), launch.map_or_else(|| persister.submitted_launch(&job.record), Ok));
             self.agent.runtime.spawn(async move {
-                let outcome = launch::start(&agent, &job, launch, may_start).await;
+                let outcome = launch::start(&agent, &job, launch, may_start, supervisor).await;
                 agent.send(job.done(Outcome::Launched(outcome)));
             });
         }

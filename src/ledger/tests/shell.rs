@@ -46,8 +46,11 @@ impl World {
             }
             Task::MakeLaunchFolder => {
                 let folder = PathBuf::from(format!("/state/{}/{}", record.id, record.created_at));
-                self.store.launches.entry(folder.clone()).or_default();
-                Outcome::LaunchFolderMade(Ok(folder))
+                let made = self.fails("make launch folder").map_err(|cause| crate::ledger::unavailable(&cause));
+                Outcome::LaunchFolderMade(made.map(|()| {
+                    self.store.launches.entry(folder.clone()).or_default();
+                    folder
+                }))
             }
             Task::Launch { launch, may_start } => Outcome::Launched(self.launch(record, cgroup, launch, may_start)),
             Task::Signal(_) => Outcome::SignalSent(self.fails("signal")),

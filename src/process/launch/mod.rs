@@ -67,19 +67,25 @@ pub(crate) struct Supervisor {
     line: UnixStream,
 }
 
-impl Supervisor {
-    /// It asks for one at once, so that it gets ready beside other work.
-    pub(crate) fn start() -> impl Future<Output = Result<Self>> {
-        let line = starter::new_supervisor();
-        async {
-            let line = line?;
-            line.set_nonblocking(true)?;
-            let mut line = UnixStream::from_std(line)?;
-            let pid = tokio::time::timeout(PATIENCE, line.read_u32()).await?.context("cannot start a supervisor")?;
-            Ok(Self { pid, line })
-        }
+/// A supervisor that has been asked for, and gets ready beside other work.
+pub(crate) struct RequestedSupervisor(Result<std::os::unix::net::UnixStream>);
+
+impl RequestedSupervisor {
+    /// Call it in the runtime's context.
+    pub(crate) fn new() -> Self {
+        Self(starter::new_supervisor())
     }
 
+    pub(crate) async fn ready(self) -> Result<Supervisor> {
+        let line = self.0?;
+        line.set_nonblocking(true)?;
+        let mut line = UnixStream::from_std(line)?;
+        let pid = tokio::time::timeout(PATIENCE, line.read_u32()).await?.context("cannot start a supervisor")?;
+        Ok(Supervisor { pid, line })
+    }
+}
+
+impl Supervisor {
     pub(crate) async fn order(mut self, order: &Order) -> Result<Outcome> {
         let text = serde_json::to_vec(order)?;
         // Half an order starts nothing, so running out of patience here is a failure.

@@ -50,7 +50,7 @@ fn a_command_that_cannot_be_started_ends_its_job_and_says_why() {
 fn a_full_disk_delays_a_submitted_command_and_does_not_fail_it() {
     let mut world = World::new();
     let pids = vec![world.kernel.spawn(1000, LOGINS)];
-    world.crash_after = Some(7);
+    (world.failing, world.crash_after) = (Some("make launch folder"), Some(8));
     let _ = world.ask(user(1000), "job", submission("true", Request { pids, ..Request::gpus(1) }));
     world.store.is_full = true;
     world.restart();
