@@ -1,12 +1,13 @@
 //! What must hold while the agent is dead, after each restart, and at the end.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::time::{Duration, Instant};
 
 use crate::GPUS;
 use crate::job::{DEADLINE, Job, Kind, Step};
-use crate::operator::{Operator, is_withheld};
+use crate::operator::Operator;
 use crate::support::{Host, Value, json, minors};
 use crate::worker::Worker;
 
@@ -58,7 +59,10 @@ pub fn after_restart(host: &Host, workers: &mut [Worker], operator: &Operator, r
     let mut queue: Vec<&Value> = all.iter().filter(|one| !one["queue_position"].is_null()).collect();
     queue.sort_by_key(|one| one["queue_position"].as_u64());
     let arrival = |one: &&Value| one["created_at"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
-    assert!(queue.is_sorted_by_key(arrival), "the queue is out of order: {list}");
+    assert!(
+        queue.is_sorted_by_key(|one| (Reverse(one["priority"].as_i64()), arrival(one))),
+        "the queue is out of order: {list}"
+    );
 
     let mut live: BTreeMap<&str, &Value> = all.iter().map(|one| (one["id"].as_str().unwrap(), one)).collect();
     let withheld = operator.withheld();
@@ -78,10 +82,7 @@ pub fn after_restart(host: &Host, workers: &mut [Worker], operator: &Operator, r
         assert!(!is_overdue || job.seen["state"] != "active", "a restart has extended a time limit: {}", job.seen);
     }
     assert!(live.is_empty(), "an allocation is left over: {live:?}");
-    if let Some(gpu) = withheld.gpu() {
-        let gpu = host.get(&format!("/v1/gpus/{gpu}"));
-        assert!(is_withheld(&gpu), "a restart has lost a fault or a cordon: {gpu}");
-    }
+    operator.check_after_restart(host);
 }
 
 pub fn nothing_is_left(host: &Host) {
@@ -98,10 +99,15 @@ pub fn report(host: &Host, workers: &[Worker], operator: &Operator, kills: u64, 
     }
     let answers: usize = workers.iter().map(|worker| worker.answers).sum();
     let waited: usize = workers.iter().map(|worker| worker.waited).sum();
-    let (mode, faults, cordons) = (host.mode, operator.faults, operator.cordons);
-    println!("{mode:?}: {kills} kills of {each:.0?} each, {answers} answers, {faults} faults, {cordons} cordons");
+    let (mode, &Operator { faults, cordons, reservations, .. }) = (host.mode, operator);
+    println!(
+        "{mode:?}: {kills} kills of {each:.0?} each, {answers} answers, {faults} faults, {cordons} cordons, {reservations} reservations"
+    );
     println!("{mode:?}: jobs {completed:?}, of which {waited} waited in the queue");
-    assert!(kills < 100 || (completed.len() == 8 && waited > 0 && faults + cordons > 0), "the run covered too little");
+    assert!(
+        kills < 100 || (completed.len() == Kind::COUNT && waited > 0 && faults + cordons > 0),
+        "the run covered too little"
+    );
 }
 
 fn cgroups(host: &Host) -> Vec<String> {

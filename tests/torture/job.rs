@@ -22,10 +22,22 @@ pub enum Kind {
     Launched,
     /// Its launch comes with its request, and it may run after its caller's last job.
     Submitted,
+    /// A submitted job whose caller changes its time limit and priority, and then ends it by a signal.
+    Signalled,
+    /// A submitted job that is to run after its caller's last job, which has failed.
+    Doomed,
     /// It ends with its process.
     Exits,
     Leased,
     TimeLimited,
+}
+
+impl Kind {
+    pub const COUNT: usize = 10;
+
+    pub fn is_submitted(self) -> bool {
+        matches!(self, Self::Submitted | Self::Signalled | Self::Doomed)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,6 +48,9 @@ pub enum Step {
     Attach,
     Launch,
     Renew,
+    Change,
+    AwaitStart,
+    Signal,
     Exit,
     Release,
     AwaitEnd,
@@ -68,7 +83,7 @@ pub struct Job {
 impl Job {
     pub fn new(host: &Host, id: String, kind: Kind, chance: &mut Rng) -> Self {
         use Step::*;
-        let process = (!matches!(kind, Kind::Launched | Kind::Submitted)).then(|| Process::start(host));
+        let process = (kind != Kind::Launched && !kind.is_submitted()).then(|| Process::start(host));
         let (joins_later, seconds) = (chance.bool(), DEADLINE.as_secs());
         let (mut request, steps): (Value, &[Step]) = match kind {
             Kind::Released if joins_later => (json!({}), &[AwaitGrant, Join, Release, AwaitEnd]),
@@ -77,6 +92,8 @@ impl Job {
             Kind::Cancelled => (json!({}), &[Release, AwaitEnd]),
             Kind::Launched => (json!({}), &[AwaitGrant, Launch, AwaitEnd, ReadLog]),
             Kind::Submitted => (json!({"name": "batch"}), &[AwaitEnd, ReadLog]),
+            Kind::Signalled => (json!({}), &[Change, AwaitStart, Signal, AwaitEnd, ReadLog]),
+            Kind::Doomed => (json!({}), &[AwaitEnd]),
             Kind::Exits => (json!({"release_when_empty": true}), &[AwaitGrant, Exit, AwaitEnd]),
             Kind::Leased => (json!({"lease_seconds": seconds}), &[Renew, AwaitGrant, Renew, Renew, AwaitEnd]),
             Kind::TimeLimited => (json!({"time_limit_seconds": seconds}), &[AwaitGrant, AwaitEnd]),
@@ -112,7 +129,8 @@ impl Job {
     fn reason(&self) -> &'static str {
         match self.kind {
             Kind::Released | Kind::Attached | Kind::Cancelled => "requested",
-            Kind::Launched | Kind::Submitted | Kind::Exits => "exited",
+            Kind::Launched | Kind::Submitted | Kind::Signalled | Kind::Exits => "exited",
+            Kind::Doomed => "dependency_failed",
             Kind::Leased => "lease_expired",
             Kind::TimeLimited => "time_limit",
         }
@@ -122,7 +140,7 @@ impl Job {
         match self.kind {
             Kind::Leased => self.renewed.elapsed() >= DEADLINE,
             Kind::TimeLimited => self.created.elapsed() >= DEADLINE,
-            Kind::Submitted => true,
+            Kind::Submitted | Kind::Doomed => true,
             _ => self.was_told_to_end,
         }
     }
@@ -136,6 +154,14 @@ impl Job {
         for field in ["created_at", "granted_at", "released_at", "release_reason", "exit_code"] {
             assert!(before[field].is_null() || before[field] == now[field], "{field} changed from {before} to {now}");
         }
+        if kind == Kind::Signalled && !self.steps.contains(&Step::Change) {
+            assert_eq!(
+                (&now["time_limit_seconds"], &now["priority"]),
+                (&json!(3600), &json!(1)),
+                "a change is lost: {now}"
+            );
+        }
+        assert!(kind != Kind::Doomed || now["granted_at"].is_null(), "it was granted after a failed job: {now}");
         self.waited |= now["state"] == "queued";
         if !now["granted_at"].is_null() {
             assert_eq!(json!(minors(&now).len()), self.request["gpu_count"], "{now}");
@@ -148,7 +174,8 @@ impl Job {
             assert_eq!(now["release_reason"], self.reason(), "a job of the kind {kind:?} has the wrong reason: {now}");
         }
         if now["state"] == "released" {
-            let exit_code = matches!(kind, Kind::Launched | Kind::Submitted).then_some(self.exit_code);
+            let exit_code =
+                matches!(kind, Kind::Launched | Kind::Submitted | Kind::Signalled).then_some(self.exit_code);
             assert_eq!(now["exit_code"], json!(exit_code), "{now}");
             if let Some(process) = self.process.as_mut().filter(|_| self.is_inside) {
                 assert_eq!(process.opens(), None, "a process outlived its allocation: {now}");

@@ -1,5 +1,5 @@
-//! `kill -9` at random moments on the real kernel, under grants, the queue, launches, attached cgroups, leases,
-//! time limits and GPU faults.
+//! `kill -9` at random moments on the real kernel, under grants, the queue, batch jobs, attached cgroups, leases,
+//! time limits, reservations and GPU faults.
 //!
 //! `GPUFENCE_KILLS` is the number of kills on each cgroup version, and `GPUFENCE_SEED` the seed. The seed fixes
 //! each caller's jobs and the delays; how they interleave is up to the machine.
@@ -57,8 +57,15 @@ fn no_crash_breaks_a_promise(host: Host) {
     }));
     start(&mut host);
 
-    let quick: &[Kind] =
-        &[Kind::Released, Kind::Attached, Kind::Launched, Kind::Submitted, Kind::Exits, Kind::Cancelled];
+    let quick: &[Kind] = &[
+        Kind::Released,
+        Kind::Attached,
+        Kind::Launched,
+        Kind::Submitted,
+        Kind::Signalled,
+        Kind::Exits,
+        Kind::Cancelled,
+    ];
     let kinds = [quick, quick, quick, &[Kind::Leased], &[Kind::TimeLimited]];
     let mut workers: Vec<Worker> =
         kinds.iter().enumerate().map(|(number, kinds)| Worker::new(&host, number, kinds, chance.fork())).collect();

@@ -1,4 +1,4 @@
-//! Now and then one GPU falls off the bus or is cordoned, and later comes back.
+//! Now and then one GPU falls off the bus or is cordoned or reserved, and later comes back.
 
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -8,7 +8,9 @@ use fastrand::Rng;
 use crate::GPUS;
 use crate::job::Job;
 use crate::machine::{GPU_IS_LOST, Machine, address};
-use crate::support::{Host, Value, minors};
+use crate::support::{Host, Value, json, minors};
+
+const RESERVATION: &str = "/v1/reservations/maintenance";
 
 /// The GPU that the agent has said is withheld, and since when.
 #[derive(Clone, Default)]
@@ -32,6 +34,9 @@ impl Withheld {
 enum State {
     AllWell,
     Cordoning(usize),
+    Reserving(usize),
+    Reserved,
+    Unreserving,
     /// The agent has not noticed yet.
     Lost(usize),
     Withheld,
@@ -45,11 +50,20 @@ pub struct Operator<'a> {
     withheld: Withheld,
     pub faults: usize,
     pub cordons: usize,
+    pub reservations: usize,
 }
 
 impl<'a> Operator<'a> {
     pub fn new(machine: &'a Machine, chance: Rng) -> Self {
-        Self { machine, chance, state: State::AllWell, withheld: Withheld::default(), faults: 0, cordons: 0 }
+        Self {
+            machine,
+            chance,
+            state: State::AllWell,
+            withheld: Withheld::default(),
+            faults: 0,
+            cordons: 0,
+            reservations: 0,
+        }
     }
 
     pub fn withheld(&self) -> Withheld {
@@ -61,6 +75,17 @@ impl<'a> Operator<'a> {
         let (is_time, gpu) = (self.chance.u32(0..6) == 0, self.chance.usize(0..GPUS.len()));
         match self.state {
             State::AllWell if is_time && self.chance.u32(0..3) == 0 => self.state = State::Cordoning(gpu),
+            State::AllWell if is_time && self.chance.bool() => self.state = State::Reserving(gpu),
+            State::Reserving(gpu) if reserve(host, gpu) => {
+                self.reservations += 1;
+                self.note_withheld(gpu);
+                self.state = State::Reserved;
+            }
+            State::Reserved if is_time => {
+                self.repair();
+                self.state = State::Unreserving;
+            }
+            State::Unreserving if unreserve(host) => self.state = State::AllWell,
             State::AllWell if is_time => {
                 self.machine.set(address(gpu), format_args!("fail * {GPU_IS_LOST}"));
                 self.state = State::Lost(gpu);
@@ -85,7 +110,16 @@ impl<'a> Operator<'a> {
     /// True once no GPU is withheld.
     pub fn restore_all(&mut self, host: &Host) -> bool {
         self.repair();
-        uncordon_all(host) == Some(true)
+        unreserve(host) && uncordon_all(host) == Some(true)
+    }
+
+    pub fn check_after_restart(&self, host: &Host) {
+        if matches!(self.state, State::Reserved) {
+            assert_eq!(host.get(RESERVATION)["gpu_count"], 1, "a restart has lost a reservation");
+        } else if let Some(gpu) = self.withheld.gpu() {
+            let gpu = host.get(&format!("/v1/gpus/{gpu}"));
+            assert!(is_withheld(&gpu), "a restart has lost a fault or a cordon: {gpu}");
+        }
     }
 
     fn note_withheld(&mut self, gpu: usize) {
@@ -99,8 +133,20 @@ impl<'a> Operator<'a> {
     }
 }
 
+/// For maintenance, from now on. False if no answer came.
+fn reserve(host: &Host, gpu: usize) -> bool {
+    let wanted = json!({"gpu_ids": [gpu.to_string()], "until": "2200-01-01T00:00:00Z"});
+    let answered = host.try_call("PUT", RESERVATION, wanted);
+    answered.inspect(|(status, answer)| assert!([200, 201].contains(status), "{answer}")).is_ok()
+}
+
+fn unreserve(host: &Host) -> bool {
+    let answered = host.try_call("DELETE", RESERVATION, Value::Null);
+    answered.inspect(|(status, answer)| assert!([200, 404].contains(status), "{answer}")).is_ok()
+}
+
 /// By a fault or a cordon.
-pub fn is_withheld(gpu: &Value) -> bool {
+fn is_withheld(gpu: &Value) -> bool {
     gpu["withheld"].as_array().unwrap().iter().any(|why| why["reason"] == "unhealthy" || why["reason"] == "cordoned")
 }
 

@@ -56,15 +56,18 @@ impl Worker {
 
     fn new_job(&mut self, host: &Host) -> Job {
         self.serial += 1;
-        let kind = *self.chance.choice(&self.kinds).unwrap();
+        let has_failed = self.ended.as_ref().is_some_and(|last| last.seen["exit_code"].as_u64() > Some(0));
+        let kind =
+            if has_failed && self.chance.bool() { Kind::Doomed } else { *self.chance.choice(&self.kinds).unwrap() };
         let mut job = Job::new(host, format!("w{}-{}", self.number, self.serial), kind, &mut self.chance);
         if let Some(process) = job.process.as_mut().filter(|_| kind == Kind::Attached) {
             self.enter_cgroup(process);
         }
-        if kind == Kind::Submitted {
+        if kind.is_submitted() {
             job.request["launch"] = launch(host, &job);
-            let succeeded = self.ended.iter().filter(|last| last.seen["exit_code"] == 0);
-            job.request["after"] = succeeded.map(|last| json!(last.id)).collect();
+            let earlier = self.ended.iter().filter(|last| last.seen["exit_code"] == 0 || kind == Kind::Doomed);
+            job.request["queue"] = json!(job.request["queue"] == true || kind == Kind::Doomed);
+            job.request["after"] = earlier.map(|last| json!(last.id)).collect();
         }
         job
     }
@@ -78,7 +81,7 @@ impl Worker {
     /// `None` if no answer came.
     fn send(&self, host: &Host, job: &mut Job) -> Option<()> {
         let (step, sent) = (job.steps[0], Instant::now());
-        job.was_told_to_end |= matches!(step, Step::Launch | Step::Exit | Step::Release);
+        job.was_told_to_end |= matches!(step, Step::Launch | Step::Signal | Step::Exit | Step::Release);
         let (method, suffix, body) = match step {
             Step::Request => ("PUT", "", job.request.clone()),
             Step::AwaitGrant => ("GET", "?until=active&wait_seconds=1", Value::Null),
@@ -86,6 +89,12 @@ impl Worker {
             Step::Attach => ("POST", "/cgroups", json!({"path": host.name_of(&self.cgroup)})),
             Step::Launch => ("PUT", "/launch", launch(host, job)),
             Step::Renew => ("POST", "/renew", Value::Null),
+            Step::Change => ("PATCH", "", json!({"time_limit_seconds": 3600, "priority": 1})),
+            Step::AwaitStart => {
+                std::thread::sleep(Duration::from_millis(5));
+                ("GET", "?until=active&wait_seconds=1", Value::Null)
+            }
+            Step::Signal => ("POST", "/signal", json!({"signal": "WINCH"})),
             Step::Exit => {
                 assert_eq!(job.process.as_mut().unwrap().finish(), None, "{} was killed", job.id);
                 ("GET", "", Value::Null)
@@ -101,7 +110,9 @@ impl Worker {
             (Step::Request, _, Some("insufficient_gpus")) if job.request["queue"] == false && job.seen.is_null() => {
                 job.steps.clear();
             }
-            (Step::Request, _, Some("id_in_use")) | (Step::Renew, _, Some("wrong_state")) if job.may_have_ended() => {
+            (Step::Request, _, Some("id_in_use")) | (Step::Renew | Step::Signal, _, Some("wrong_state"))
+                if job.may_have_ended() =>
+            {
                 job.steps.retain(|step| matches!(step, Step::AwaitEnd | Step::ReadLog));
                 return Some(());
             }
@@ -109,6 +120,7 @@ impl Worker {
         }
         match step {
             Step::AwaitGrant if job.seen["state"] == "queued" => return Some(()),
+            Step::AwaitStart if !starts(host, job).exists() => return Some(()),
             Step::AwaitEnd if job.seen["state"] != "released" => return Some(()),
             Step::Join | Step::Attach => job.is_inside = true,
             Step::Renew => job.renewed = sent,
@@ -127,8 +139,12 @@ fn starts(host: &Host, job: &Job) -> PathBuf {
 fn launch(host: &Host, job: &Job) -> Value {
     let code = job.exit_code;
     // Some end at once, and some outlive the agent that started them.
-    let pause = if code.is_multiple_of(2) { String::new() } else { format!("sleep 0.0{code:02};") };
-    let script = format!(r#"echo started >> "$0"; {pause} {TRY_NODES}; exit {code}"#);
+    let pause = match job.kind {
+        Kind::Signalled => "until [ $told ]; do sleep 0.01; done;".into(),
+        _ if code.is_multiple_of(2) => String::new(),
+        _ => format!("sleep 0.0{code:02};"),
+    };
+    let script = format!(r#"trap told=1 WINCH; echo started >> "$0"; {pause} {TRY_NODES}; exit {code}"#);
     let mut command = vec![json!("bash"), json!("-c"), json!(script), json!(starts(host, job))];
     command.extend(process::nodes(host).map(|node| json!(node)));
     json!({"command": command, "user": "root"})
