@@ -1,7 +1,8 @@
-//! Generates the Rust code for the kubelet's protocol. `protox` reads the files, so no `protoc` is needed.
+//! Generates the Rust code for the kubelet's protocols. `protox` reads the files, so no `protoc` is needed.
 
-const FOLDER: &str = "src/integrations/kubelet";
-const FILES: [&str; 2] = ["device_plugin.proto", "pod_resources.proto"];
+const FOLDER: &str = "src/integrations";
+const FILES: [&str; 4] =
+    ["kubelet/device_plugin.proto", "kubelet/pod_resources.proto", "dra/plugin.proto", "dra/registration.proto"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     for file in FILES {

@@ -4,6 +4,7 @@ mod allocate;
 mod cdi_hook;
 mod connect;
 mod doctor;
+mod dra_driver;
 mod drain;
 mod events;
 mod import_yarn;
@@ -114,6 +115,10 @@ enum Command {
     Slurm(slurm::Slurm),
     /// Offer the GPUs to Kubernetes, as a device plugin
     KubeletPlugin(kubelet_plugin::KubeletPlugin),
+    /// Offer the GPUs to Kubernetes, as a driver for Dynamic Resource Allocation
+    DraDriver(dra_driver::DraDriver),
+    #[command(hide = true)]
+    DraHook(dra_driver::DraHook),
     #[command(hide = true)]
     CdiHook(cdi_hook::CdiHook),
     /// Make a token, and print the settings that admit it
@@ -183,6 +188,8 @@ fn execute(Cli { command, connection }: Cli) -> Result<ExitCode> {
         Command::Doctor(command) => command.execute(&connection)?.report(),
         Command::Slurm(command) => command.execute(&connection)?.report(),
         Command::KubeletPlugin(command) => command.execute(&connection)?.report(),
+        Command::DraDriver(command) => command.execute(&connection)?.report(),
+        Command::DraHook(command) => command.execute(&connection)?.report(),
         Command::CdiHook(command) => command.execute(&connection)?.report(),
         Command::Token(command) => command.execute(&connection)?.report(),
         Command::Teardown(command) => command.teardown()?.report(),

@@ -17,7 +17,7 @@ impl NodeState {
     }
 
     /// The time between the warning and the earliest end, if it can be ended at all. Nobody asked the agent for an
-    /// adopted cgroup. A pod runs outside the device plugin's allocation, so it would go on using the freed GPU.
+    /// adopted cgroup. The device plugin would at once take back the GPUs that the kubelet has given to a pod.
     fn idle_notice(&self, record: &Record) -> Option<Duration> {
         let is_roots = record.owner.as_ref().is_some_and(|owner| owner.uid() == Some(0));
         let is_for_a_pod = is_roots && record.request.labels.contains_key(DEVICE_PLUGIN_LABEL);

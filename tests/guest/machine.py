@@ -106,7 +106,7 @@ class Machine:
         self._channel.settimeout(DEADLINE_SECONDS)
         self._replies = self._channel.makefile()
         self._calls = 0
-        qemu = self._image / "qemu"
+        qemu = self._image.parent / "qemu"
         libraries = qemu / "usr/lib/x86_64-linux-gnu"
         loader = qemu / "lib/x86_64-linux-gnu/ld-linux-x86-64.so.2"
         # norandmaps lets QEMU reuse the code that it has translated for a program's earlier runs.

@@ -12,7 +12,7 @@ AS_ROOT = """set -e; export HOME=/root USER=bob; mkdir -p /tmp/checkout; cd /tmp
 
 
 def after_the_build(commands):
-    return AS_ROOT + re.split(r"cargo install .*\n", commands)[1]
+    return AS_ROOT + re.split(r"cargo install .*\n|sudo apt-get install binutils .*\n", commands)[1]
 
 
 def test_the_package_installs_and_lets_its_user_allocate(host):

@@ -10,6 +10,7 @@ use super::screen::{Cell, Screen, plain, styled};
 use crate::cli::jobs::why_it_waits;
 use crate::cli::output::{BAD, GOOD, NOTABLE, span};
 use crate::cli::{reservations, times};
+use crate::integrations;
 use crate::model::words;
 use crate::wire::{
     Allocation, AllocationId, Gpu, Queue, QueuedOwner, Request, State, WaitReason, WithheldReason, word,
@@ -131,7 +132,8 @@ fn tone(reason: WithheldReason) -> Style {
 
 /// Its id, owner, age and time left.
 fn holder(allocation: &Allocation, now: Timestamp) -> [Cell; 4] {
-    let owner = allocation.owner.as_deref().unwrap_or("(adopted)");
+    let held_for = integrations::held_for(allocation);
+    let owner = held_for.as_deref().or(allocation.owner.as_deref()).unwrap_or("(adopted)");
     let age = now.duration_since(allocation.granted_at.unwrap_or(allocation.created_at)).as_secs();
     let left = match (allocation.state, allocation.expires_at) {
         (State::Releasing, _) => "ending".into(),

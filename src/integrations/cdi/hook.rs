@@ -12,7 +12,7 @@ use crate::wire::{self, Allocation, State};
 #[derive(Deserialize)]
 pub(crate) struct Container {
     id: String,
-    pid: u32,
+    pub pid: u32,
 }
 
 impl Container {

@@ -3,6 +3,7 @@
 //! Its spec gives a container the allocation's device nodes and environment, and a hook. The runtime
 //! runs that between making the container's cgroup and starting the workload, and it attaches the cgroup.
 
+pub(super) mod file;
 mod hook;
 mod specs;
 

@@ -38,6 +38,11 @@ impl Containers {
     }
 }
 
+/// Whether any of these processes is in a container with a GPU.
+pub(super) fn have_gpus(pids: Vec<u32>) -> Result<bool> {
+    Ok(!find_holders(pids.into_iter())?.is_empty())
+}
+
 fn find_holders(pids: impl Iterator<Item = u32>) -> Result<BTreeMap<GpuId, u32>> {
     let mut found = BTreeMap::new();
     for pid in pids {

@@ -1,6 +1,7 @@
-//! A Kubernetes device plugin, which puts the pods' GPUs into the ledger.
+//! A Kubernetes device plugin, which puts the pods' GPUs into the ledger and fences the pods.
 
 mod calls;
+mod checkpoint;
 mod containers;
 mod last_use;
 mod pod_gpus;
@@ -12,23 +13,21 @@ mod tests;
 mod view;
 
 use std::convert::Infallible;
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use tokio::net::UnixListener;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
+use super::kubernetes::{PATIENCE, ROUND, in_rounds, listen};
 use crate::client::Client;
 use calls::{Kubelet, PLUGIN_FOLDER};
 pub(crate) use last_use::Waits;
 use pod_gpus::PodGpus;
-use service::{PATIENCE, Service};
-
-const ROUND: Duration = Duration::from_secs(1);
+use service::Service;
 
 struct Plugin {
     service: Arc<Service>,
@@ -48,18 +47,7 @@ pub(crate) fn run(agent: Client, root: &Path, resource: String, waits: Waits) ->
     let pod_gpus = Mutex::new(PodGpus::new(agent.clone(), kubelet.clone(), resource.clone(), waits));
     let service = Arc::new(Service { agent, pod_gpus, offer: watch::Sender::default() });
     let mut plugin = Plugin { service, kubelet, resource, server: None, agent_seen: Instant::now() };
-    let mut last_complaint = None;
-    loop {
-        let complaint = plugin.round().err().map(|error| format!("{error:#}"));
-        if complaint != last_complaint {
-            match &complaint {
-                Some(error) => tracing::warn!(?error, "will keep trying"),
-                None => tracing::info!("in order again"),
-            }
-        }
-        last_complaint = complaint;
-        std::thread::sleep(ROUND);
-    }
+    in_rounds(|| plugin.round())
 }
 
 impl Plugin {
@@ -91,12 +79,7 @@ impl Plugin {
 
     fn register(&mut self) -> Result<()> {
         ensure!(calls::is_in_sight()?, "the plugin must see the host's processes: give its pod hostPID");
-        let socket = calls::plugin_socket();
-        let _ = fs::remove_file(&socket);
-        let listener = {
-            let _entered = self.kubelet.runtime.enter();
-            UnixListener::bind(&socket).with_context(|| format!("cannot listen at {}", socket.display()))?
-        };
+        let listener = listen(&calls::plugin_socket(), &self.kubelet.runtime)?;
         if let Some(old) = self.server.replace(self.kubelet.runtime.spawn(self.service.clone().serve(listener))) {
             old.abort();
         }

@@ -2,15 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tokio::net::UnixListener;
 use tokio::sync::watch;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::{UnixListenerStream, WatchStream};
 use tonic::codegen::BoxStream;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::pod_gpus::PodGpus;
 use super::prefer::prefer;
@@ -18,14 +16,9 @@ use super::protocol::device_plugin_server::{DevicePlugin, DevicePluginServer};
 use super::protocol::{
     self, AllocateRequest, AllocateResponse, Names, Offer, Options, PreferenceRequest, PreferenceResponse,
 };
-use crate::client::{self, Client};
+use crate::client::Client;
+use crate::integrations::kubernetes::{Answer, blocking, is_restart, with_retries};
 use crate::wire::{Gpu, Link};
-
-/// How long a call waits for the agent or for a GPU. The kubelet gives `PreStartContainer` 30 seconds.
-pub(super) const PATIENCE: Duration = Duration::from_secs(20);
-const PAUSE: Duration = Duration::from_millis(250);
-
-type Answer<T> = Result<Response<T>, Status>;
 
 pub(super) struct Service {
     pub agent: Client,
@@ -39,9 +32,9 @@ impl Service {
         self.pod_gpus.lock().expect("no panic is survived")
     }
 
-    pub(super) async fn serve(self: Arc<Self>, listener: UnixListener) {
+    pub(super) async fn serve(self: Arc<Self>, calls: UnixListenerStream) {
         let (server, routes) = (tonic::transport::Server::builder(), DevicePluginServer::from_arc(self));
-        if let Err(error) = server.serve_with_incoming(routes, UnixListenerStream::new(listener)).await {
+        if let Err(error) = server.serve_with_incoming(routes, calls).await {
             tracing::error!(%error, "cannot serve the kubelet");
         }
     }
@@ -87,28 +80,5 @@ impl DevicePlugin for Service {
     /// After a refusal here, the kubelet tries again later.
     async fn pre_start_container(self: Arc<Self>, request: Request<Names>) -> Answer<()> {
         blocking(move || with_retries(|_| true, || self.pod_gpus().allow_start(&request.get_ref().devices))).await
-    }
-}
-
-/// Answers on a thread that may block.
-async fn blocking<T: Send + 'static>(answer: impl FnOnce() -> Result<T> + Send + 'static) -> Answer<T> {
-    let outcome = tokio::task::spawn_blocking(answer).await;
-    outcome.unwrap_or_else(|panic| Err(panic.into())).map(Response::new).map_err(|error| {
-        tracing::warn!(error = ?format!("{error:#}"), "refused the kubelet");
-        Status::failed_precondition(format!("{error:#}"))
-    })
-}
-
-fn is_restart(error: &anyhow::Error) -> bool {
-    error.downcast_ref().is_some_and(client::Error::is_restart)
-}
-
-fn with_retries<T>(passes: fn(&anyhow::Error) -> bool, call: impl Fn() -> Result<T>) -> Result<T> {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        match call() {
-            Err(error) if passes(&error) && Instant::now() < deadline => std::thread::sleep(PAUSE),
-            outcome => return outcome,
-        }
     }
 }

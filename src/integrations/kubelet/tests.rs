@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use serde_json::{from_value, json};
 
-use super::containers;
 use super::last_use::{LastUse, Waits};
 use super::prefer::prefer;
 use super::protocol::{Assigned, Choice};
-use super::view::{View, gpu_of};
+use super::view::{View, gpu_of, gpus_of};
+use super::{checkpoint, containers};
 use crate::model::DEVICE_PLUGIN_LABEL;
 use crate::wire::{Allocation, DeviceNumber, Gpu, GpuId, State};
 
@@ -118,7 +118,7 @@ fn a_gpu_whose_id_changed_stays_with_its_pod() {
     view.grant(0, OWNER);
     view.gpus[0].id = GpuId::new("GPU-new");
     assert_eq!(view.healthy(&[]), ["GPU-1"]);
-    assert_eq!(view.holds().map(|(gpu, _)| gpu.as_str()).collect::<Vec<_>>(), ["GPU-0"]);
+    assert_eq!(view.holds().flat_map(gpus_of).collect::<Vec<_>>(), [GpuId::new("GPU-0")]);
 }
 
 #[test]
@@ -132,7 +132,7 @@ fn a_container_gets_its_gpus_and_the_shared_devices_that_exist() {
     let mut view = host(3);
     view.files.insert(view.shared[0], "/dev/nvidiactl".into());
     let holds = [view.grant(2, OWNER).clone(), view.grant(0, OWNER).clone()];
-    let equipment = view.equipment(&holds);
+    let equipment = view.equipment(&holds, vec![&view.gpus[2], &view.gpus[0]]);
     let files: Vec<&str> = equipment.files.iter().map(|file| file.host_path.as_str()).collect();
     assert_eq!(files, ["/dev/nvidia0", "/dev/nvidia2", "/dev/nvidiactl"]);
     assert_eq!(equipment.env["NVIDIA_VISIBLE_DEVICES"], "GPU-0,GPU-2");
@@ -140,6 +140,21 @@ fn a_container_gets_its_gpus_and_the_shared_devices_that_exist() {
         equipment.mounts.iter().map(|mount| format!("9 8 0:5 /null {} ro - tmpfs x rw\n", mount.container_path));
     let table: String = lines.chain(["7 1 0:5 /dev/gpufence/GPU-1 /dev rw - tmpfs x rw\n".into()]).collect();
     assert_eq!(containers::marked(&table).collect::<Vec<_>>(), ["GPU-0", "GPU-2"].map(GpuId::new));
+}
+
+#[test]
+fn a_pod_has_the_gpus_of_all_its_containers_and_none_of_another_plugin() {
+    let entry = |pod, resource, devices| json!({"PodUID": pod, "ResourceName": resource, "DeviceIDs": devices});
+    let parse =
+        |entries| checkpoint::parse(json!({"Data": {"PodDeviceEntries": entries}}).to_string().as_bytes(), RESOURCE);
+    let pods = parse(json!([
+        entry("a", RESOURCE, json!({"0": ["GPU-0::1"], "1": ["GPU-2::1"]})),
+        entry("a", RESOURCE, json!({"-1": ["GPU-3::1"]})),
+        entry("b", "example.com/nic", json!({"0": ["eth1"]})),
+    ]));
+    assert_eq!(pods.unwrap(), [("a".into(), ["GPU-0", "GPU-2", "GPU-3"].map(GpuId::new).into())].into());
+    assert!(parse(json!(null)).unwrap().is_empty());
+    assert!(parse(json!([entry("a", RESOURCE, json!(["GPU-0::1"]))])).is_err());
 }
 
 /// Among GPUs that are bridged in pairs.

@@ -7,12 +7,14 @@ use sha2::{Digest, Sha256};
 
 use super::containers;
 use super::protocol::{Assigned, Device, DeviceFile, Equipment, NumaNode, Offer, Topology};
+use crate::integrations::kubernetes::{RUNTIME_VARIABLE, has_queue, visible_devices};
 use crate::integrations::{is_withheld, trusted_label};
 use crate::model::DEVICE_PLUGIN_LABEL;
 use crate::wire::{self, Allocation, DeviceNumber, Gpu, GpuId, State, WithheldReason};
 
+/// Release 0.1.0 did not set it. That made one allocation for each GPU, and attached no pod.
+pub(super) const FENCE_LABEL: &str = "kubernetes_fence";
 pub(super) const UNHEALTHY: &str = "Unhealthy";
-const RUNTIME_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
 
 pub(super) struct View {
     pub gpus: Vec<Gpu>,
@@ -26,6 +28,14 @@ pub(super) struct View {
 /// The GPU that a device name stands for.
 pub(super) fn gpu_of(name: &str) -> GpuId {
     GpuId::new(name.rsplit_once("::").map_or(name, |(id, _)| id))
+}
+
+/// The GPUs that one of the plugin's allocations has, by the ids that they had at the grant, or waits for.
+pub(super) fn gpus_of(hold: &Allocation) -> BTreeSet<GpuId> {
+    match hold.state {
+        State::Queued => hold.request.gpu_ids.iter().flatten().map(|id| GpuId::new(id.as_str())).collect(),
+        _ => hold.gpus.iter().map(|gpu| gpu.id.clone()).collect(),
+    }
 }
 
 impl View {
@@ -43,21 +53,32 @@ impl View {
         Ok(gpu)
     }
 
-    /// The plugin's allocations, each with the id that its GPU had at the grant.
-    pub(super) fn holds(&self) -> impl Iterator<Item = (&GpuId, &Allocation)> {
-        let is_ours =
-            |one: &&Allocation| one.state == State::Active && trusted_label(one, DEVICE_PLUGIN_LABEL).is_some();
-        self.allocations.iter().filter(is_ours).filter_map(|hold| Some((&hold.gpus.first()?.id, hold)))
+    /// As in "GPU 2,3".
+    pub(super) fn describe(&self, ids: &BTreeSet<GpuId>) -> String {
+        let index = |id: &GpuId| self.gpus.iter().find(|gpu| gpu.id == *id).map(|gpu| gpu.index.to_string());
+        format!(
+            "GPU {}",
+            ids.iter().map(|id| index(id).unwrap_or_else(|| id.to_string())).collect::<Vec<_>>().join(",")
+        )
     }
 
-    pub(super) fn hold(&self, gpu: &Gpu) -> Option<&Allocation> {
-        self.holds().find(|(id, _)| **id == gpu.id).map(|(_, hold)| hold)
+    /// The plugin's allocations.
+    pub(super) fn holds(&self) -> impl Iterator<Item = &Allocation> {
+        self.allocations.iter().filter(|one| trusted_label(one, DEVICE_PLUGIN_LABEL).is_some())
+    }
+
+    pub(super) fn holds_with(&self, gpus: &BTreeSet<GpuId>) -> Vec<Allocation> {
+        self.holds().filter(|hold| !gpus_of(hold).is_disjoint(gpus)).cloned().collect()
+    }
+
+    fn is_held(&self, gpu: &Gpu) -> bool {
+        self.holds().any(|hold| hold.state == State::Active && gpus_of(hold).contains(&gpu.id))
     }
 
     /// Refuses a GPU that no further pod may get.
     pub(super) fn check_in_service(&self, gpu: &Gpu) -> Result<()> {
-        let held = self.hold(gpu).is_some();
-        // A pod's processes are outside the allocation's cgroup, so the agent calls its GPU busy.
+        let held = self.is_held(gpu);
+        // The agent calls a GPU busy under a pod that an earlier release has started.
         if let Some(why) = gpu.withheld.iter().find(|why| !(held && why.reason == WithheldReason::Busy)) {
             bail!("GPU {} is {}", gpu.index, wire::word(why.reason));
         }
@@ -71,17 +92,14 @@ impl View {
     }
 
     pub(super) fn offer(&self, resource: &str, assigned: &[Assigned]) -> Offer {
-        // No new grant overtakes the queue, so a pod that came now would be refused for good.
-        let in_service = self.gpus.iter().filter(|gpu| gpu.withheld.is_empty()).count();
-        let is_ahead = |entry: &Allocation| entry.state == State::Queued && entry.request.count() <= in_service;
-        let has_queue = self.allocations.iter().any(is_ahead);
+        let has_queue = has_queue(&self.gpus, &self.allocations, DEVICE_PLUGIN_LABEL);
         let device = |gpu: &Gpu| {
             let name = self.name(gpu);
             let is_in_use_as_another = assigned.iter().any(|set| {
                 set.devices.iter().any(|old| gpu_of(old) == gpu.id && (*old != name || set.resource != resource))
             });
             let is_healthy =
-                self.check_in_service(gpu).is_ok() && !is_in_use_as_another && (!has_queue || self.hold(gpu).is_some());
+                self.check_in_service(gpu).is_ok() && !is_in_use_as_another && (!has_queue || self.is_held(gpu));
             Device {
                 name,
                 health: if is_healthy { "Healthy" } else { UNHEALTHY }.into(),
@@ -92,22 +110,18 @@ impl View {
         Offer { devices: self.gpus.iter().filter(is_offered).map(device).collect() }
     }
 
-    /// What a container needs to use the GPUs of `holds`. It sees no others, so it needs no ordinals.
-    pub(super) fn equipment(&self, holds: &[Allocation]) -> Equipment {
-        let mut holds: Vec<&Allocation> = holds.iter().collect();
-        holds.sort_by_key(|hold| hold.gpus.first().map(|gpu| gpu.index));
-        let gpus = || holds.iter().flat_map(|hold| &hold.gpus);
-        let nodes: BTreeSet<&DeviceNumber> = gpus().flat_map(|gpu| &gpu.devices).chain(&self.shared).collect();
+    /// What a container needs to use `gpus`, out of `holds`. It sees no others, so it needs no ordinals.
+    pub(super) fn equipment(&self, holds: &[Allocation], mut gpus: Vec<&Gpu>) -> Equipment {
+        gpus.sort_by_key(|gpu| gpu.index);
+        let nodes: BTreeSet<&DeviceNumber> = gpus.iter().flat_map(|gpu| &gpu.devices).chain(&self.shared).collect();
         let file = |path: &String| DeviceFile {
             container_path: path.clone(),
             host_path: path.clone(),
             permissions: "rw".into(),
         };
-        let visible = holds.iter().filter_map(|hold| hold.env.get(RUNTIME_VARIABLE)).map(String::as_str);
-        let visible = visible.filter(|name| *name != "void").collect::<Vec<_>>().join(",");
         Equipment {
-            env: [(RUNTIME_VARIABLE.into(), if visible.is_empty() { "void".into() } else { visible })].into(),
-            mounts: gpus().map(|gpu| containers::mark(&gpu.id)).collect(),
+            env: [(RUNTIME_VARIABLE.into(), visible_devices(holds, &gpus))].into(),
+            mounts: gpus.iter().map(|gpu| containers::mark(&gpu.id)).collect(),
             files: nodes.into_iter().filter_map(|node| self.files.get(node)).map(file).collect(),
         }
     }

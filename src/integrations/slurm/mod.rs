@@ -26,6 +26,7 @@ use crate::client::{self, Client};
 use crate::wire::Code;
 use job::Job;
 use node::Node;
+pub(super) use node::USER_LABEL;
 
 /// The hooks of one node. Each takes its job from the environment that Slurm gives it.
 pub(crate) struct Hooks<'a> {

@@ -14,7 +14,7 @@ use crate::wire::{Allocation, AllocationId, CgroupVersion, Code, Gpu, Release, R
 
 const JOB_LABEL: &str = "slurm_job";
 const NODE_LABEL: &str = "slurm_node";
-const USER_LABEL: &str = "slurm_user";
+pub(crate) const USER_LABEL: &str = "slurm_user";
 /// How long the Epilog waits for a job's last processes to go.
 const LINGERING: Duration = Duration::from_secs(10);
 

@@ -14,7 +14,9 @@ RESOURCE = "gpufence.local/gpu"
 NODE = "testhost"
 # Not the default, as in some distributions.
 KUBELET_DIR = "/var/lib/node"
-SERVER = "https://192.0.2.1:6443"
+# The address of the service `kubernetes`. No proxy runs, so the host has it itself.
+SERVICE_ADDRESS = "10.96.0.1"
+SERVER = "https://192.0.2.1"
 CERTIFICATE = SCRATCH / "certificates/apiserver.crt"
 TOKEN = secrets.token_hex(16)
 PODS = "namespaces/default/pods"
@@ -37,6 +39,7 @@ def api(path, method="GET", body=None):
 
 
 def start_control_plane():
+    output("ip", "address", "add", SERVICE_ADDRESS, "dev", "eth0")
     etcd = "http://127.0.0.1:2379"
     # On a tmpfs, so that a busy disk cannot stall it.
     start("etcd", "etcd", "--data-dir=/run/etcd", f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}")
@@ -51,8 +54,9 @@ def start_control_plane():
         f"--service-account-signing-key-file={key}",
         f"--service-account-issuer={SERVER}",
         "--service-cluster-ip-range=10.96.0.0/24",
-        # This etcd is too old to keep that cache fresh.
-        "--watch-cache=false",
+        "--secure-port=443",
+        "--authorization-mode=RBAC",
+        "--allow-privileged",
         # These two need controllers that do not run here.
         "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
     )
@@ -67,26 +71,31 @@ def start_control_plane():
     flags = [f"--kubeconfig={os.environ['KUBECONFIG']}", "--leader-elect=false", "--secure-port=0"]
     start("scheduler", "kube-scheduler", *flags)
     volumes = f"--flex-volume-plugin-dir={SCRATCH}/volumes"
-    start("controllers", "kube-controller-manager", *flags, volumes, "--controllers=daemonset,garbagecollector")
+    controllers = "--controllers=daemonset,garbagecollector,resourceclaim-controller,root-ca-cert-publisher"
+    start("controllers", "kube-controller-manager", *flags, volumes, controllers, f"--root-ca-file={CERTIFICATE}")
 
 
 def start_node():
-    addresses = {"type": "host-local", "subnet": "198.51.100.0/24"}
-    write(
-        "cni/net.conf", {"cniVersion": "0.4.0", "name": "pods", "type": "macvlan", "master": "eth0", "ipam": addresses}
-    )
-    runtime = f"""version = 2
+    # The pods are at the far end of the host's one link, so nothing needs forwarding.
+    addresses = {"type": "host-local", "subnet": "192.0.2.0/24", "routes": [{"dst": "0.0.0.0/0"}]}
+    network = {"cniVersion": "0.4.0", "name": "pods", "type": "macvlan", "master": "peer0", "ipam": addresses}
+    write("cni/net.conf", network)
+    runtime = f"""version = 3
 disabled_plugins = ["io.containerd.internal.v1.opt"]
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "{IMAGE}"
+[plugins."io.containerd.cri.v1.images"]
+snapshotter = "native"
+pinned_images.sandbox = "{IMAGE}"
+[plugins."io.containerd.cri.v1.runtime"]
 restrict_oom_score_adj = true
 disable_apparmor = true
-containerd.snapshotter = "native"
-cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "{SCRATCH}/cni" }}
+enable_unprivileged_ports = false
+enable_unprivileged_icmp = false
+cni = {{ bin_dirs = ["/usr/lib/cni"], conf_dir = "{SCRATCH}/cni" }}
 """
     start("containerd", "containerd", f"--config={write('containerd.toml', runtime)}")
     image = pack_image()
-    until("the image is in", lambda: output("ctr", "-n", "k8s.io", "images", "import", "--snapshotter=native", image))
+    load = ["ctr", "--namespace=k8s.io", "images", "import", "--local", "--snapshotter=native", image]
+    until("the image is in", lambda: output(*load))
     settings = {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
@@ -118,6 +127,12 @@ def container(gpus, name="job", **fields):
     return {"name": name, "image": IMAGE, "command": ["sh", "-c", JOB], "resources": {"limits": limits}, **fields}
 
 
+def greedy(name):
+    """A container that has no GPU of its own, and does what it can to get all."""
+    everything = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]
+    return container(0, name, securityContext={"privileged": True}, env=everything)
+
+
 class Pod:
     def __init__(self, name, gpus, **spec):
         self.name = name
@@ -134,11 +149,11 @@ class Pod:
         statuses = status["containerStatuses"] + status.get("initContainerStatuses", [])
         return {entry["name"]: entry for entry in statuses}[name]
 
-    def until_unschedulable(self):
+    def until_unschedulable(self, text=f"Insufficient {RESOURCE}"):
         def refusal():
             return condition(self.read(), "PodScheduled")["message"]
 
-        until(f"{self.name} is turned away", lambda: f"Insufficient {RESOURCE}" in refusal())
+        until(f"{self.name} is turned away", lambda: text in refusal())
 
     def until_waiting(self, text, name="job"):
         until(f"{self.name} waits with {text!r}", lambda: text in str(self.status(name)["state"]["waiting"]))

@@ -60,13 +60,19 @@ def until_logged(name, text):
 
 def prepare(programs):
     """Puts private folders wherever Kubernetes insists on writing, and makes the GPUs' files."""
-    testhost.install("kubernetes/debian", gpus=0)
+    testhost.install("kubernetes", gpus=0)
     os.environ["PATH"] += f":{programs}"
     output("mount", "-t", "tmpfs", "tmpfs", "/var/log")
     # The kubelet wants a kernel log, and gets an empty one.
     os.symlink("null", "/dev/kmsg")
     for name, minor in {"nvidia-uvm": SHARED_MINOR, **{f"nvidia{n}": n for n in GPUS}}.items():
-        os.mknod(f"/dev/{name}", stat.S_IFCHR | 0o644, os.makedev(SIMULATED_MAJOR, minor))
+        os.mknod(f"/dev/{name}", stat.S_IFCHR, os.makedev(SIMULATED_MAJOR, minor))
+        os.chmod(f"/dev/{name}", 0o666)
+    testhost.write("/usr/bin/probe", "#!/bin/sh\n" + testhost.PROBE, 0o755)
+    output("groupadd", "gpufence")
+    for user in ("alice", "bob"):
+        output("useradd", "--no-log-init", "--user-group", "--groups=gpufence", user)
+    output("install", "--directory", "--mode=777", SCRATCH / "jobs")
 
     # The kubelet sets these unless it finds them so.
     for name, value in {
@@ -93,7 +99,7 @@ def pack_image():
 
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as archive:
-        add(archive, "bin/busybox", (ENGINES / "kubernetes/debian/bin/busybox").read_bytes())
+        add(archive, "bin/busybox", (ENGINES / "kubernetes/usr/bin/busybox").read_bytes())
         for applet in ["sh", "sleep", "chroot", "mknod", "cat", "rm"]:
             add(archive, f"bin/{applet}", type=tarfile.SYMTYPE, linkname="busybox")
     config = {

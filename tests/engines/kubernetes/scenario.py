@@ -1,55 +1,22 @@
-"""Pods and `gpufence run` on one host with four simulated GPUs, in bridged pairs. `run` starts this."""
+"""Pods and other jobs on one host with four simulated GPUs, in bridged pairs. `run` starts this."""
 
-import json
-import os
-import signal
 import subprocess
 import sys
 import time
 import traceback
-from pathlib import Path
 
+import device_plugin
+import dra
 import host
-from cluster import KUBELET_DIR, NODE, Pod, container, start_control_plane, start_node, until_offered
-from host import GPUS, SHARED_MINOR, SIMULATED_MAJOR, kill, start, until, until_logged, write
-from testhost import SCRATCH, output, run
+from cluster import NODE, start_control_plane, start_node
+from host import GPUS, SHARED_MINOR, SIMULATED_MAJOR, start, until, write
+from jobs import ledger
+from testhost import output
 
-MANIFESTS = Path(__file__).parents[3] / "integrations/kubernetes"
-REGISTERED = "registered with the kubelet"
-
-
-def ledger():
-    """The id of the allocation that has each GPU."""
-    curl = ["curl", "--fail", "--silent", "--unix-socket", "/run/gpufence/api.sock", "http://localhost/v1/gpus"]
-    gpus = json.loads(output(*curl))["gpus"]
-    return {gpu["index"]: " ".join(gpu["allocations"]) for gpu in gpus if gpu["allocations"]}
+PARTS = {"device-plugin": device_plugin.scenario, "dra": dra.scenario}
 
 
-def refusal(*arguments):
-    done = run("gpufence", *arguments, check=False)
-    assert done.returncode != 0, done
-    return done.stderr
-
-
-class Run:
-    """A `gpufence run` that lasts until it is told to end."""
-
-    def __init__(self, name, *request):
-        self.name = name
-        self.process = subprocess.Popen(
-            ["gpufence", "run", f"--id={name}", *request, "--", "cat"], stdin=subprocess.PIPE
-        )
-        until(f"{name} has asked", lambda: name in output("gpufence", "status", "--json"))
-
-    def gpu(self):
-        return until(f"{self.name} has a GPU", lambda: [gpu for gpu, id in ledger().items() if id == self.name])[0]
-
-    def end(self):
-        self.process.communicate()
-        assert self.process.returncode == 0
-
-
-def scenario(programs):
+def scenario(programs, *parts):
     """Yields what it has just shown."""
     host.prepare(programs)
     settings = f"""state_dir = "/var/lib/gpufence"
@@ -59,151 +26,25 @@ gpus.shared_devices = ["{SIMULATED_MAJOR}:{SHARED_MINOR}"]
     start("agent", "gpufence", "serve", f"--simulate={len(GPUS)}", f"--config={write('gpufence.toml', settings)}")
     start_control_plane()
     start_node()
-    until("the agent is ready", lambda: ledger() == {})
-    start("plugin", "gpufence", "kubelet-plugin", f"--kubelet-dir={KUBELET_DIR}", "--handover=10s")
-    until_offered(4)
-    yield "the node offers the agent's GPUs"
-
-    # From here on, the default serves too.
-    Path("/var/lib/kubelet/pod-resources").symlink_to(f"{KUBELET_DIR}/pod-resources")
-    assert "another gpufence kubelet-plugin" in refusal("kubelet-plugin")
-    assert "a domain and a name" in refusal("kubelet-plugin", "--resource=gpu")
-    assert "cannot open the kubelet's folder" in refusal("kubelet-plugin", f"--kubelet-dir={SCRATCH}")
-    yield "a second plugin, a bad name and a wrong folder are refused"
-
-    output("gpufence", "cordon", "1")
-    until_offered(3)
-    yield "a cordoned GPU is off the offer"
-
-    two = Pod("two", 2, restartPolicy="Always")
-    assert two.opens() == {2, 3, SHARED_MINOR}
-    assert two.shell("echo $NVIDIA_VISIBLE_DEVICES /dev/nvidia*") == "2,3 /dev/nvidia-uvm /dev/nvidia2 /dev/nvidia3"
-    yield "a pod with two GPUs gets a bridged pair, and opens only those and the shared device"
-
-    kill("agent")
-    one, none = Pod("one", 1), Pod("none", 0)
-    until_logged("kubelet", '"SyncLoop ADD" source="api" pods=["default/one"]')
-    start("agent")
-    assert (one.opens(), none.opens()) == ({0, SHARED_MINOR}, set())
-    none.delete()
-    yield "pods that come while the agent is down open the one GPU, or none, that they asked for"
-
-    checkpoint = json.loads(Path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint").read_text())
-    assert [list(entry["DeviceIDs"]) for entry in checkpoint["Data"]["PodDeviceEntries"]] == [["0"], ["0"]]
-    yield "the kubelet knows the GPUs' NUMA node"
-
-    pods_hold = ledger()
-    assert set(pods_hold) == {0, 2, 3}
-    output("gpufence", "uncordon", "1")
-    until_offered(4)
-    assert "of those that would do, 0 are free" in refusal("run", "--no-wait", "--gpu=2", "--", "true")
-    yield "the pods' GPUs are in the ledger, and `run` cannot have them"
-
-    job = Run("last")
-    assert job.gpu() == 1
-    until_offered(3)
-    late = Pod("late", 1)
-    late.until_unschedulable()
-    yield "a pod stays Pending while `run` has the last GPU"
-
-    before = ledger()
-    for daemon in ["agent", "kubelet", "plugin"]:
-        kill(daemon)
-        start(daemon)
-        registrations = 2 if daemon == "kubelet" else 1
-        until(
-            "the plugin has registered", lambda n=registrations: host.log("plugin").read_text().count(REGISTERED) >= n
-        )
-        assert until("the agent answers", ledger) == before
-        assert (two.gpus(), one.gpus()) == ({2, 3}, {0})
-        assert two.status()["restartCount"] == 0 and "nodeName" not in late.read()["spec"]
-        yield f"killing the {daemon} changes neither the pods nor the ledger"
-
-    job.end()
-    assert late.gpus() == {1}
-    assert ledger()[1].startswith("kubelet-")
-    yield "the Pending pod starts when `run` ends"
-
-    rival, heir = Run("rival"), Pod("heir", 1)
-    heir.until_unschedulable()
-    one.end()
-    assert heir.gpus() == {0}
-    assert pods_hold.items() < ledger().items() and rival.name not in ledger().values()
-    yield "a GPU passes straight from pod to pod, and a waiting `run` cannot get in between"
-
-    # With its shim stopped, the runtime cannot end the container, and the kubelet forgets the pod anyway.
-    shim = int(Path(f"/proc/{heir.pid()}/stat").read_text().split()[3])
-    os.kill(shim, signal.SIGSTOP)
-    heir.delete(force=True)
-    until_logged("kubelet", '"SyncLoop REMOVE" source="api" pods=["default/heir"]')
-    late.end()
-    assert rival.gpu() == 1
-    assert ledger()[0] == pods_hold[0]
-    yield "a finished pod's GPU goes to the waiting `run`, and that of a deleted pod that still runs stays taken"
-
-    # The ledger forgets a pod's GPU and another job takes it, as can happen across a reboot.
-    kill("plugin")
-    output("gpufence", "release", pods_hold[2], "--kill", "--wait")
-    early = Run("early", "--gpu=2")
-    assert early.gpu() == 2
-    start("plugin")
-    until_logged("plugin", "a pod has a GPU that is not its own")
-    yield "the plugin reports a pod's GPU that the ledger has lost"
-
-    two.end()
-    # The scheduler still counts both of that pod's GPUs, so this one has to go past it.
-    setup = Pod("setup", 0, initContainers=[container(1, "init")], nodeName=NODE)
-    two.until_waiting("cannot take GPU 2")
-    early.end()
-    assert two.gpus() == {2, 3} and ledger()[2].startswith("kubelet-")
-    yield "a container does not start while another job has its GPU, and starts when that ends"
-
-    setup.until_waiting("GPU 0 is still in use", "init")
-    os.kill(shim, signal.SIGCONT)
-    assert setup.gpus("init") == {0}
-    yield "the next pod starts only when the last one's processes are gone"
-
-    rival.end()
-    kill("plugin")
-    until_offered(0)
     output("kubectl", "label", "node", NODE, "gpufence=true")
-    # With the default, a plugin that cannot see the init container would keep its GPU all the same.
-    manifest = (MANIFESTS / "daemonset.yaml").read_text().replace("args: [", "args: [--start-timeout=1s, ")
-    assert "--start-timeout" in manifest
-    output("kubectl", "apply", "--validate=strict", "-f", write("daemonset.yaml", manifest))
-    until_offered(4)
-    yield "the API server takes the DaemonSet, and its plugin takes over"
-
-    held = ledger()[0]
-    two.delete()
-    output("kubectl", "apply", "--validate=strict", "-f", MANIFESTS / "pod.yaml")
-    output("kubectl", "wait", "--for=jsonpath={.status.phase}=Succeeded", "pod/two-gpus", "--timeout=5m")
-    assert output("kubectl", "logs", "two-gpus") == "2,3"
-    yield "the example pod runs"
-
-    until("only one GPU is taken", lambda: ledger() == {0: held})
-    assert setup.gpus("init") == {0}
-    yield "an init container keeps its GPU, though the kubelet does not list it"
-
-    output("gpufence", "cordon", "0")
-    until_offered(3)
-    assert setup.gpus("init") == {0}
-    setup.delete()
-    until("the ledger is empty", lambda: ledger() == {})
-    yield "a cordon leaves a pod its GPU, and nothing stays taken after the last pod"
+    until("the agent is ready", lambda: ledger() == {})
+    for part in parts or PARTS:
+        yield from PARTS[part]()
 
 
 def main():
     passed, failed, began = 0, 0, time.monotonic()
     try:
-        for shown in scenario(sys.argv[1]):
+        for shown in scenario(*sys.argv[1:]):
             passed += 1
             print(f"ok {time.monotonic() - began:4.0f}s  {shown}")
     except Exception:  # noqa: BLE001 - every failure gets the logs and the count
         failed = 1
         for name in host.daemons:
             print(f"--- {name}", *host.log(name).read_text().splitlines()[-15:], sep="\n")
-        subprocess.run(["kubectl", "get", "events", "--all-namespaces", "--request-timeout=20s"], check=False)
+        for question in ("get events --all-namespaces", "logs --namespace=kube-system -l app.kubernetes.io/name"):
+            subprocess.run(["kubectl", *question.split(), "--request-timeout=20s"], check=False)
+        subprocess.run(["gpufence", "status", "--wide"], check=False)
         traceback.print_exc(file=sys.stdout)
     print(f"{passed} passed, {failed} failed")
     return failed
