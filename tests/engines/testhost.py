@@ -1,7 +1,8 @@
-"""What the Podman and Slurm tests have in common. All of it runs inside `isolate`."""
+"""What the tests under other programs have in common. All of it runs inside `isolate`."""
 
 import json
 import os
+import re
 import stat
 import subprocess
 import sys
@@ -112,7 +113,9 @@ def start_slurm(nodes):
 
 
 def slurm_state(node):
-    return output("sinfo", "--noheader", "--nodes", node, "--format=%T %E")
+    """Slurm 24.11 keeps showing the reason of a drain that has been lifted."""
+    state = output("sinfo", "--noheader", "--nodes", node, "--format=%T %E")
+    return re.sub(r"^(idle|mixed) .*", r"\1 none", state)
 
 
 class Agent:

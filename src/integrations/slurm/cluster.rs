@@ -33,9 +33,13 @@ pub(super) fn set_drain(node: &str, fault: Option<&str>) -> Result<()> {
     }
 }
 
-/// `scontrol show node` has `Reason=TEXT [USER@TIME]` on a line of its own.
+/// `scontrol show node` has `Reason=TEXT [USER@TIME]` on a line of its own. Slurm 24.11 keeps that after
+/// the node is back in service, so it counts only while the state says otherwise.
 fn reason_in(report: &str) -> Option<&str> {
-    let reason = report.lines().find_map(|line| line.trim().strip_prefix("Reason="))?;
+    let field = |name: &str| report.lines().find_map(|line| line.trim().strip_prefix(name));
+    let state = field("State=")?.split(' ').next()?;
+    let reason = field("Reason=")
+        .filter(|_| ["DRAIN", "DOWN", "FAIL"].iter().any(|flag| state.split('+').any(|part| part.starts_with(flag))))?;
     Some(reason.rsplit_once(" [").map_or(reason, |(text, _)| text))
 }
 
@@ -52,4 +56,18 @@ fn run(program: &str, arguments: &[&str]) -> Result<String> {
     // scontrol says some of its errors on standard output.
     ensure!(output.status.success(), "{program} failed: {}", (String::from_utf8_lossy(&output.stderr) + text).trim());
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_reason_counts_only_while_the_node_is_out_of_service() {
+        for (state, counts) in
+            [("IDLE+DRAIN", true), ("DOWN*", true), ("IDLE+NOT_RESPONDING", false), ("IDLE+POWERED_DOWN", false)]
+        {
+            let report =
+                format!("NodeName=a\n   State={state} ThreadsPerCore=1\n   Reason=State=DOWN [2] [root@2026-01-01]\n");
+            assert_eq!(super::reason_in(&report), counts.then_some("State=DOWN [2]"), "{state}");
+        }
+    }
 }
