@@ -50,7 +50,7 @@ class Host(Machine):
             self.run("cat >/etc/gpufence/config.toml; systemctl restart gpufence", settings)
 
     def request(self, method: str, path: str, body: object = None) -> str:
-        curl = "curl --silent --show-error --fail-with-body --unix-socket /run/gpufence/api.sock"
+        curl = "curl --silent --show-error --fail --unix-socket /run/gpufence/api.sock"
         data = "" if body is None else f"--data {shlex.quote(json.dumps(body))}"
         return self.run(f"{curl} --request {method} {data} {shlex.quote('http://localhost' + path)}")
 

@@ -9,7 +9,8 @@ ADDRESSES = [f"0000:00:0{slot}.0" for slot in (3, 4, 5, 6)]
 
 
 def nodes(host, address):
-    return sorted(host.run(f"cat /sys/bus/pci/devices/{address}/drm/{{card,render}}*/dev").split())
+    """Linux 5.10 has them one folder further down, below the virtio device."""
+    return sorted(host.run(f"find /sys/bus/pci/devices/{address}/ -path '*/drm/*/dev' -exec cat {{}} +").split())
 
 
 def missing(host):

@@ -4,7 +4,7 @@ import pytest
 from host import GUARD, PROBE, login, only
 
 SETTINGS = ""
-RPM = "rpm --nodeps --force-debian"
+RPM = "rpm --nodeps"
 
 
 @pytest.fixture
