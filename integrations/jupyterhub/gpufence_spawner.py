@@ -23,6 +23,7 @@ class Refused(HTTPError):
 
 
 class GpufenceSpawner(LocalProcessSpawner):
+    cmd: list[str]
     max_gpus = Integer(1, help="The most GPUs that a user may pick.").tag(config=True)
     run_flags = List(Unicode(), help='More flags for `gpufence run`, such as ["--time", "8h"].').tag(config=True)
 
@@ -40,7 +41,7 @@ class GpufenceSpawner(LocalProcessSpawner):
             raise Refused(f"Choose from 0 to {self.max_gpus} GPUs.")
         run = ["gpufence", "run", "--no-wait", "--gpus", gpus, "--name", "jupyter", *self.run_flags, "--"]
 
-        command: list[str] = self.cmd
+        command = self.cmd
         self.cmd = [*run, *ANNOUNCE, *command]
         self.popen_kwargs: dict[str, Any] = {**self.popen_kwargs, "stderr": subprocess.PIPE}
         try:
@@ -51,5 +52,7 @@ class GpufenceSpawner(LocalProcessSpawner):
         with self.proc.stderr as pipe:
             lines = (await asyncio.to_thread(pipe.read)).decode(errors="replace").splitlines()
         if GRANTED not in lines:
-            raise Refused("Your server was not started: " + "; ".join(lines).removeprefix("error: "))
+            # A hint is about flags, which the hub's user cannot give.
+            causes = [line.removeprefix("error: ") for line in lines if not line.startswith("hint: ")]
+            raise Refused("Your server was not started: " + "; ".join(causes))
         return address

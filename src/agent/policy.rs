@@ -53,7 +53,8 @@ impl Agent {
 
     /// A reload that has been rejected stays a warning until one succeeds.
     pub(crate) fn report_reload(&self, outcome: anyhow::Result<()>) {
-        let outcome = outcome.map_err(|error| format!("cannot reload, and keeps the old settings: {}", cause(error)));
+        let outcome = outcome
+            .map_err(|error| format!("the settings were not reloaded, so the old ones still apply: {}", cause(error)));
         self.send(Event::Reported { subject: Subject::Node("settings"), code: "reload_failed", outcome });
     }
 }

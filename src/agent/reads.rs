@@ -96,7 +96,7 @@ impl Agent {
         let folder = launch::folder_of(&self.settings.state_dir(), &record);
         let absent = match record.submitted {
             Some(_) => format!("{id} has no log: its command has not been started"),
-            None => format!("nothing was launched in {id}"),
+            None => format!("{id} has no log: only a command from submit or launch has one"),
         };
         let folder = folder.ok_or_else(|| Code::NotFound.because(absent))?;
         match folder.is_dir() {

@@ -28,7 +28,7 @@ fn look_up(request: ReservationRequest) -> Result<(Reservation, Option<Vec<Strin
     let users = request.users.iter().filter(|name| !name.starts_with("client:"));
     let uids = users.map(|name| Ok(users::find_user(name)?.uid.as_raw())).collect::<Result<_, Refusal>>()?;
     let gid = |name: &String| {
-        users::gid_of(name).ok_or_else(|| Code::InvalidRequest.because(format!("the node has no group {name:?}")))
+        users::gid_of(name).ok_or_else(|| Code::InvalidRequest.because(format!("this host has no group {name:?}")))
     };
     let gids = request.groups.iter().map(gid).collect::<Result<_, _>>()?;
     let gpu_names = request.gpu_ids.as_ref().map(|names| names.iter().map(|name| gpu_name(name)).collect());

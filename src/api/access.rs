@@ -82,12 +82,9 @@ impl Access {
                 .ok_or_else(|| refuse("the Authorization header must be: Bearer TOKEN"))?;
             // The time that comparing digests takes tells nothing about a token.
             let digest = Some(TokenDigest::of(token.trim()));
-            Some(
-                self.clients
-                    .iter()
-                    .find(|client| client.token_sha256 == digest)
-                    .ok_or_else(|| refuse("the token is not in api.clients"))?,
-            )
+            Some(self.clients.iter().find(|client| client.token_sha256 == digest).ok_or_else(|| {
+                refuse("the agent does not know this token; `gpufence token` makes one for api.clients")
+            })?)
         } else {
             // DNS names ignore letter case, and the paths of URIs do not.
             let is_named = |wanted: &String| {

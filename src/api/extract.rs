@@ -34,7 +34,9 @@ impl FromRequestParts<Arc<Api>> for Call {
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, Refusal> {
         // A page in a browser could otherwise use that browser's client certificate.
         if !parts.method.is_safe() && parts.headers.contains_key(header::ORIGIN) {
-            return Err(Code::Forbidden.because("a write with an Origin header is refused"));
+            return Err(
+                Code::Forbidden.because("a web page may not change anything here: the request has an Origin header")
+            );
         }
         let (peer, slot) = parts.extensions.get::<(Peer, Arc<Slot>)>().expect("each connection has a peer");
         let caller = api.access().caller(peer, parts).await?;
@@ -102,7 +104,7 @@ async fn read(mut body: axum::body::Body) -> Result<Bytes, Refusal> {
 fn too_large(rest: axum::body::Body) -> Refusal {
     let mut rest = Limited::new(rest, MAX_DROPPED_BYTES);
     tokio::spawn(tokio::time::timeout(PATIENCE, async move { while let Some(Ok(_)) = rest.frame().await {} }));
-    Code::TooLarge.because(format!("a body may have {MAX_BODY_BYTES} bytes at most"))
+    Code::TooLarge.because(format!("the body is larger than the limit of {} MiB", MAX_BODY_BYTES >> 20))
 }
 
 /// Refuses unknown fields. The types themselves accept them, since clients read them in answers.

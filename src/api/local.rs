@@ -51,7 +51,7 @@ fn look_up(peer: &UCred, group: &str, is_write: bool, asked_at: Instant) -> Resu
              {group:?}. Try again once `id {uid}` and `getent group {group}` work there"
         ),
     };
-    Err(Code::Forbidden.because(format!("{} may only read: {cause}", caller.owner)))
+    Err(Code::Forbidden.because(format!("{} may only read: {cause}", caller.owner.in_words())))
 }
 
 /// A process can have groups that the database does not give its user, as a service's can.

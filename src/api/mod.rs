@@ -66,6 +66,9 @@ impl Api {
     }
 
     fn agent(&self) -> Result<&Agent, Refusal> {
-        self.agent.get().ok_or_else(|| Code::NotReady.because("the agent is still recovering its allocations"))
+        self.agent.get().ok_or_else(|| {
+            Code::NotReady
+                .because("the agent has just started, and is still finding its running jobs; try again in a moment")
+        })
     }
 }

@@ -12,19 +12,19 @@ use crate::wire::{Release, Request};
 
 #[derive(Args)]
 pub(super) struct Allocate {
-    /// Attach this cgroup, as /proc/PID/cgroup names it; `self` is this command's own
+    /// Limit this existing cgroup to the allocation's GPUs. Name it as /proc/PID/cgroup does, or say `self`
     #[arg(long, value_name = "PATH|self")]
     cgroup: Option<String>,
-    /// Join this process. May repeat
+    /// Move this process into the allocation. May repeat
     #[arg(long)]
     pid: Vec<u32>,
-    /// Wait in line if the GPUs are not free. The place is kept until `release`
+    /// Wait in the queue if the GPUs are not free. Ctrl-C does not leave the queue; `release` does
     #[arg(long)]
     queue: bool,
     /// End it unless it is renewed this often
     #[arg(long, value_name = "DURATION", value_parser = request::seconds)]
     lease: Option<u64>,
-    /// Release it once it has had processes and has none
+    /// Release it when its last process has ended
     #[arg(long)]
     release_when_empty: bool,
     /// Print its environment as KEY=VALUE lines, in place of its id

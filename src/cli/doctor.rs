@@ -23,7 +23,7 @@ pub(super) struct Doctor {
     /// Exit with 1 on a warning too, and not only on a failure
     #[arg(long)]
     strict: bool,
-    /// Instead of checking, write what discovery reads and NVML answers to FILE (a .tar.gz), for a bug report
+    /// Instead of checking, describe this host's GPUs in FILE (a .tar.gz), for a bug report
     ///
     /// It has no host names, user names, serial numbers or real UUIDs. `gpufence serve --report FILE` starts an
     /// agent from it.

@@ -19,7 +19,7 @@ pub(super) struct Drain {
     /// By id, index, PCI address, major:minor or /dev path
     #[arg(value_name = "GPU")]
     gpus: Vec<String>,
-    /// The node as a whole. Once it is empty, the agent lets go of the driver
+    /// All GPUs of this host. Once they are free, the agent closes the driver, so that it can be upgraded
     #[arg(long)]
     all: bool,
     /// End the allocations that are still there after this long. The agent does that, also if this command is gone
@@ -107,7 +107,11 @@ fn obstacles(client: &Client, gpus: &[Gpu]) -> Result<BTreeSet<String>, client::
     let mut places: BTreeMap<String, Vec<String>> = BTreeMap::new();
     for gpu in gpus {
         let strays = gpu.strays().map(|one| {
-            format!("pid {} of {}, a stray that drain does not end,", one.pid, one.user.as_deref().unwrap_or("?"))
+            format!(
+                "pid {} of {}, which is in no job and which drain does not end,",
+                one.pid,
+                one.user.as_deref().unwrap_or("?")
+            )
         });
         for what in gpu.allocations.iter().map(describe).chain(strays) {
             places.entry(what).or_default().push(gpu.index.to_string());

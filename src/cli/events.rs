@@ -13,7 +13,7 @@ use crate::wire::{self, Event};
 
 #[derive(Args)]
 pub(super) struct Events {
-    /// Go on after this revision [default: from now]
+    /// Start after the event with this number [default: from now]
     #[arg(long, value_name = "REVISION")]
     after: Option<u64>,
 }

@@ -21,7 +21,7 @@ pub(super) struct Logs {
     /// Start at this byte
     #[arg(long, value_name = "N", default_value_t = 0)]
     offset: u64,
-    /// Go on until the allocation is released, also through a restart of the agent
+    /// Wait for the job, and keep printing until it has ended
     #[arg(short, long)]
     follow: bool,
 }

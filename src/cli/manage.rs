@@ -9,13 +9,14 @@ use clap::Args;
 use super::connect::{Connection, through_restarts, when_ready};
 use super::{output, request};
 use crate::client::{self, Client};
+use crate::model::words;
 use crate::wire::{self, AllocationId, Code, Gpu, Node, State};
 
 #[derive(Args)]
 pub(super) struct Release {
     /// The allocation to release
     id: AllocationId,
-    /// End its processes first, with SIGKILL at once unless --grace is given. `cancel` gives them a grace
+    /// Kill its processes first: with SIGKILL at once, unless --grace is given. `cancel` is gentler
     #[arg(long)]
     kill: bool,
     /// With --kill: send SIGTERM, and SIGKILL only after this long
@@ -64,7 +65,7 @@ impl Renew {
         }
         match (connection.json, allocation.expires_at) {
             (true, _) => output::json(&allocation),
-            (_, Some(at)) => output::line(format_args!("{} expires at {at:.0}", self.id)),
+            (_, Some(at)) => output::line(format_args!("{} expires at {}", self.id, words::time(at))),
             (_, None) => output::line(format_args!("{} does not expire", self.id)),
         }
     }
@@ -72,7 +73,7 @@ impl Renew {
 
 #[derive(Args)]
 pub(super) struct Verify {
-    /// The allocation to probe [default: the one that this command is in]
+    /// The allocation to check [default: the one that this command is in]
     #[arg(env = "GPUFENCE_ALLOCATION")]
     id: AllocationId,
 }
@@ -93,7 +94,7 @@ impl Verify {
                 |check: &wire::DeviceCheck| check.actual == wire::Access::Allow && check.expected != check.actual;
             output::line(match (report.ok, report.devices.iter().any(is_open)) {
                 (true, _) if !client.allocation(&self.id)?.enforced.devices => {
-                    "ok, on mock mounts: the kernel denies nothing"
+                    "ok, but only on mock mounts: they are plain folders, so the kernel denies nothing"
                 }
                 (true, _) => "ok: the fence holds",
                 (false, true) => "failed: a GPU that is not granted can be opened",
@@ -133,7 +134,7 @@ pub(super) struct Targets {
     /// By id, index, PCI address, major:minor or /dev path
     #[arg(value_name = "GPU")]
     gpus: Vec<String>,
-    /// The node as a whole
+    /// All GPUs of this host
     #[arg(long)]
     all: bool,
 }

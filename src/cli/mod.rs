@@ -41,9 +41,18 @@ use clap_complete::Shell;
 use crate::{api, fence, process};
 use connect::Connection;
 
-/// Grants a host's GPUs to jobs, and has the kernel deny them every other GPU
+const INTRODUCTION: &str = "\
+To start:
+  gpufence status                                    see which GPUs are free
+  gpufence run -g 1 -- python train.py               run on one GPU, in this terminal
+  gpufence submit -g 2 --time 4h -- python train.py  queue a job, and log out
+  gpufence jobs                                      see how your jobs are doing
+
+A job and its GPUs are also called an allocation. Its fence is the kernel's rule that denies it every other GPU.";
+
+/// Shares a host's GPUs among jobs. Each job waits its turn, and can open only the GPUs that it was given
 #[derive(Parser)]
-#[command(name = "gpufence", version)]
+#[command(name = "gpufence", version, after_help = INTRODUCTION)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -55,61 +64,61 @@ struct Cli {
 // `run` need not build the other commands' flags.
 #[command(defer = true)]
 enum Command {
-    /// Run the agent
+    /// Run the agent, the service that hands out this host's GPUs
     Serve(serve::Serve),
-    /// Wait for GPUs, and run a command with only those
+    /// Wait for GPUs, then run a command on them in this terminal
     Run(run::Run),
-    /// Queue a command to run without a terminal, and print its id
+    /// Queue a command as a batch job, and print its id. It survives a logout
     Submit(jobs::Submit),
-    /// List your jobs, ended ones too
+    /// List your jobs: those that wait, run or have ended
     Jobs(jobs::Jobs),
     /// Say why a job waits, or how it ended
     Show(jobs::Show),
-    /// Wait for jobs to end, and exit as the first that failed
+    /// Wait for jobs to end. Exits with 0, or with the exit code of the first that failed
     Wait(jobs::Wait),
-    /// End jobs: SIGTERM, the grace, then SIGKILL
+    /// End jobs. They get SIGTERM, and SIGKILL after a grace period
     Cancel(jobs::Cancel),
     /// Run a command inside a running job, such as nvidia-smi or a shell
     Exec(jobs::Exec),
     /// Lengthen a job's time limit
     Extend(jobs::Extend),
-    /// Keep GPUs for some users, or for maintenance
+    /// Reserve GPUs for some users, or for maintenance
     Reserve(reservations::Reserve),
     /// List the reservations
     Reservations,
     /// Remove a reservation
     Unreserve(reservations::Unreserve),
-    /// Try the queue's settings on a trace of jobs. It needs no agent
+    /// Simulate the queue on a list of past jobs, to try settings. It needs no agent
     Replay(replay::Replay),
-    /// Make an allocation, and print its id
+    /// Take GPUs without running a command, and print the allocation's id
     Allocate(allocate::Allocate),
-    /// Release an allocation
+    /// Give an allocation's GPUs back
     Release(manage::Release),
-    /// Restart an allocation's lease
+    /// Renew an allocation's lease, so that it does not end
     Renew(manage::Renew),
     /// Show the GPUs, who holds them, and the queue
     Status(status::Status),
-    /// Probe an allocation's fence from inside
+    /// Check that an allocation can open its own GPUs and no others
     Verify(manage::Verify),
-    /// Withhold GPUs from new allocations
+    /// Take GPUs out of service. Running jobs keep them, and new jobs do not get them
     Cordon(manage::Cordon),
-    /// Clear a cordon, a recorded fault or a missing card
+    /// Put GPUs back into service after a cordon or a fault, or forget a GPU that is missing
     Uncordon(manage::Targets),
     /// Start a command inside an allocation, as another user
     Launch(launch::Launch),
-    /// Print a launched command's output
+    /// Print the output of a submitted or launched job
     Logs(logs::Logs),
-    /// Follow changes
+    /// Print each change of a job, a GPU or the host as it happens
     Events(events::Events),
-    /// Show many agents in one table
+    /// Show the free GPUs of several hosts in one table
     Nodes(nodes::Nodes),
     /// Print the settings that match a NodeManager's yarn-site.xml
     ImportYarn(import_yarn::ImportYarn),
     /// Show GPU time, idle time and energy, by owner, group, GPU or label
     Usage(usage::Usage),
-    /// Cordon GPUs, and wait until they are free
+    /// Take GPUs out of service, and wait until their jobs have ended
     Drain(drain::Drain),
-    /// Check the host, and prove a fence on it
+    /// Check the settings, the GPUs, and that the kernel really denies GPUs here
     Doctor(doctor::Doctor),
     /// Hooks for Slurm's Prolog, Epilog and health check
     Slurm(slurm::Slurm),
@@ -121,9 +130,9 @@ enum Command {
     DraHook(dra_driver::DraHook),
     #[command(hide = true)]
     CdiHook(cdi_hook::CdiHook),
-    /// Make a token, and print the settings that admit it
+    /// Make a token for the HTTP API, and print the lines to add to the settings
     Token(token::Token),
-    /// Remove the agent's cgroups and lift the guard, with the agent stopped and no job left
+    /// Remove the agent's cgroups, and let logins open GPUs again. Stop the agent and all jobs first
     Teardown(serve::Settings),
     /// End the jobs gracefully if the host is shutting down; gpufence-shutdown.service runs this
     Shutdown(shutdown::Shutdown),

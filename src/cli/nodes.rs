@@ -11,6 +11,7 @@ use serde_json::json;
 use super::connect::Connection;
 use super::output;
 use super::request::seconds;
+use crate::model::words;
 use crate::wire::{MaxAllocation, Node};
 
 /// Each takes a few descriptors, of which a login has 1,024.
@@ -58,7 +59,7 @@ impl Nodes {
             output::json(&json!({"nodes": rows, "limits": limits}))?;
         } else {
             output::table(
-                ["AGENT", "NODE", "GPUS FREE", "CPUS FREE", "MIB FREE", "LABELS", "STATE"],
+                ["AGENT", "NODE", "GPUS FREE", "CPUS FREE", "MEMORY FREE", "LABELS", "STATE"],
                 rows.iter().map(cells),
             )?;
             output::line("")?;
@@ -84,10 +85,12 @@ fn larger(a: MaxAllocation, b: MaxAllocation) -> MaxAllocation {
 }
 
 fn summary(most: MaxAllocation) -> String {
-    let per_gpu = most.memory_per_gpu_mib.map(|mib| format!(", {mib} MiB on one GPU")).unwrap_or_default();
+    let per_gpu = most.memory_per_gpu_mib.map(|mib| format!(", {} on one GPU", words::size(mib))).unwrap_or_default();
     format!(
-        "The most on any one node: {} GPUs, {} cpus, {} MiB of memory{per_gpu}.",
-        most.gpus, most.cpus, most.memory_mib
+        "The most on any one node: {}, {} cpus, {} of memory{per_gpu}.",
+        words::gpus(most.gpus),
+        most.cpus,
+        words::size(most.memory_mib)
     )
 }
 
@@ -106,7 +109,7 @@ fn cells(row: &Row) -> [String; 7] {
         node.name.clone(),
         format!("{}/{}", free.gpus, all.gpus),
         format!("{}/{}", free.cpus, all.cpus),
-        format!("{}/{}", free.memory_mib, all.memory_mib),
+        format!("{} of {}", words::size(free.memory_mib), words::size(all.memory_mib)),
         if labels.is_empty() { "-".into() } else { labels.join(",") },
         state.join(", "),
     ]

@@ -52,6 +52,11 @@ pub(super) fn safe(text: impl Display) -> String {
     words::for_terminal(&text.to_string())
 }
 
+/// A local user's bare name, or `client:NAME`.
+pub(super) fn owner(owner: &str) -> &str {
+    owner.strip_prefix("user:").unwrap_or(owner)
+}
+
 /// One line on standard output.
 pub(super) fn line(text: impl Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", safe(text))?)

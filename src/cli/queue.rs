@@ -8,11 +8,16 @@ use anyhow::{Result, bail};
 use super::connect::{through_restarts, when_ready};
 use super::{jobs, output};
 use crate::client::{self, Client};
-use crate::wire::{self, Allocation, AllocationId, Request, State};
+use crate::wire::{self, Allocation, AllocationId, Code, Request, State};
 
 /// Asks, and returns the allocation once it is active. While it waits, it says why.
 pub(super) fn wait_for_grant(client: &Client, id: &AllocationId, request: &Request) -> Result<Allocation> {
-    let mut allocation = when_ready(|| client.allocate(id, request))?;
+    let mut allocation = when_ready(|| client.allocate(id, request)).map_err(|error| match error.code() {
+        Some(Code::InsufficientGpus) => {
+            output::hint(error, "to wait in the queue, use run without --no-wait, or allocate with --queue")
+        }
+        _ => error.into(),
+    })?;
     let mut told = String::new();
     while allocation.state == State::Queued {
         // Only the wait itself has to succeed.
@@ -26,7 +31,7 @@ pub(super) fn wait_for_grant(client: &Client, id: &AllocationId, request: &Reque
     }
     if allocation.state != State::Active {
         let why = allocation.release_detail.unwrap_or_else(|| "The processes that it was for have ended.".into());
-        bail!("{id} ended before it could be used. {why}");
+        bail!("{id} never started. {why}");
     }
     Ok(allocation)
 }
@@ -34,14 +39,16 @@ pub(super) fn wait_for_grant(client: &Client, id: &AllocationId, request: &Reque
 fn describe(client: &Client, waiting: &Allocation) -> Result<String, client::Error> {
     let mut held: BTreeMap<String, Vec<String>> = BTreeMap::new();
     for other in jobs::active(client)?.iter().filter(|other| !other.gpus.is_empty()) {
-        let holder = format!("{} ({})", other.owner.as_deref().unwrap_or("adopted"), other.id);
+        let holder = format!("{} ({})", other.owner.as_deref().map_or("adopted", output::owner), other.id);
         held.entry(holder).or_default().extend(other.gpus.iter().map(|gpu| gpu.index.to_string()));
     }
-    let holders = held.iter().map(|(holder, indexes)| format!("GPU {} held by {holder}", indexes.join(",")));
+    let holders = held.iter().map(|(holder, indexes)| format!("{holder} has GPU {}", indexes.join(",")));
     let gpus = client.gpus()?.gpus;
-    let withheld =
-        gpus.iter().filter_map(|gpu| Some(format!("GPU {} {}", gpu.index, wire::word(gpu.withheld.first()?.reason))));
-    let reasons: String = holders.chain(withheld).take(16).map(|reason| format!("; {reason}")).collect();
+    let withheld = gpus
+        .iter()
+        .filter_map(|gpu| Some(format!("GPU {} is {}", gpu.index, wire::word(gpu.withheld.first()?.reason))));
+    let reasons: Vec<String> = holders.chain(withheld).take(16).collect();
+    let reasons = if reasons.is_empty() { String::new() } else { format!(" At present, {}.", reasons.join("; ")) };
     let position = waiting.queue_position.unwrap_or(1);
-    Ok(format!("gpufence: {} is queued at position {position}{reasons}; {}", waiting.id, jobs::why_it_waits(waiting)))
+    Ok(format!("gpufence: {} is queued at position {position}: {}.{reasons}", waiting.id, jobs::why_it_waits(waiting)))
 }

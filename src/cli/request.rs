@@ -12,7 +12,7 @@ use crate::wire::{AllocationId, Request};
 const LEAST_USEFUL_SHARE_MIB: u64 = 128;
 
 #[derive(Args)]
-#[command(next_help_heading = "The request")]
+#[command(next_help_heading = "What the job needs")]
 pub(super) struct RequestFlags {
     /// How many GPUs [default: 1]
     #[arg(short, long, value_name = "N")]
@@ -26,31 +26,31 @@ pub(super) struct RequestFlags {
     /// Only GPUs with at least this much memory, as in 40g. The smallest of them go first
     #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
     min_gpu_memory: Option<u64>,
-    /// Take only this much of each GPU's memory, beside other shares, as in 8g. A bare number is MiB
+    /// Share each GPU with other jobs, and take only this much of its memory, as in 8g. A bare number is MiB
     #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
     share: Option<u64>,
-    /// A CPU weight; a ceiling too where the node is strict
+    /// How many CPUs it gets when the host is busy. It may use more, unless the host sets cgroups.strict_cpu
     #[arg(long, value_name = "N", value_parser = cpus)]
     cpus: Option<f64>,
-    /// A memory limit, as in 16g or 512Mi
+    /// The most main memory that it may use, as in 16g or 512Mi
     #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
     memory: Option<u64>,
-    /// End it after this long, as in 90s or 2h
+    /// Its time limit, as in 90s, 2h or 3d. It is ended then. A short limit can let it start sooner
     #[arg(long, value_name = "DURATION", value_parser = seconds)]
     time: Option<u64>,
-    /// Text of your own, to find it by. May repeat
+    /// A label of your own, for `cancel --label` and `usage --by`. May repeat
     #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
     label: Vec<(String, String)>,
-    /// A name for people. Unlike an id, it can be used again
+    /// A name to use in place of its id, as in `gpufence show NAME`. It need not be unique
     #[arg(long)]
     name: Option<String>,
     /// From -1000 to 1000; higher goes first. A user can only lower it [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     priority: Option<i32>,
-    /// Use spare GPUs, even beyond your limit, and be ended when an ordinary job needs them
+    /// Use free GPUs even beyond your limit. The job is ended when an ordinary job needs them
     #[arg(long)]
     preemptible: bool,
-    /// The allocation's id [default: a new one]
+    /// Its id, which no earlier job may have had [default: a random one]
     #[arg(long)]
     id: Option<AllocationId>,
 }

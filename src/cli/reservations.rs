@@ -29,10 +29,10 @@ pub(super) struct Reserve {
     /// A date (2026-01-31, in UTC), a time (2026-01-31T09:00:00+01:00), or this long from now (2d) [default: now]
     #[arg(long, value_name = "WHEN", value_parser = times::future)]
     from: Option<Timestamp>,
-    /// Its end, written likewise
+    /// When it ends, written as for --from
     #[arg(long, value_name = "WHEN", value_parser = times::future)]
     until: Option<Timestamp>,
-    /// Its length, in place of its end
+    /// How long it lasts, in place of --until
     #[arg(long = "for", value_name = "DURATION", value_parser = request::seconds)]
     length: Option<u64>,
     /// Who may use it. May repeat. With no user or group, it is maintenance
@@ -63,7 +63,7 @@ impl Reserve {
         for id in &made.in_the_way {
             output::note(format_args!("{id} has one of these GPUs and may still run then; a reservation ends no job"));
         }
-        let (from, until) = (times::to_the_second(made.from), times::to_the_second(made.until));
+        let (from, until) = (words::time(made.from), words::time(made.until));
         match connection.json {
             true => output::json(&made),
             false => output::line(format_args!(
@@ -88,7 +88,7 @@ pub(super) fn list(connection: &Connection) -> Result<()> {
     let row = |one: &Reservation| {
         let indexes: Vec<String> =
             gpus.iter().filter(|gpu| one.gpu_ids.contains(&gpu.id)).map(|gpu| gpu.index.to_string()).collect();
-        let [from, until] = [one.from, one.until].map(times::to_the_second);
+        let [from, until] = [one.from, one.until].map(words::time);
         [one.id.to_string(), indexes.join(","), from, until, for_whom(one), one.reason.clone().unwrap_or_default()]
     };
     match (connection.json, all.reservations.is_empty()) {

@@ -29,7 +29,7 @@ const NOT_FOUND: u8 = 127;
 
 #[derive(Args)]
 pub(super) struct Run {
-    /// Fail if the GPUs are not free now
+    /// Fail at once if the GPUs are not free, instead of waiting
     #[arg(long)]
     no_wait: bool,
     /// The command, and its arguments

@@ -16,13 +16,14 @@ use crate::doctor::report;
 use crate::integrations::cdi::Specs;
 use crate::model::{AllocationId, Cgroup, Record};
 use crate::process::systemd;
+use crate::wire;
 
 /// How often the users and groups of `users.limits` that were not found are looked up again.
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub(super) struct Settings {
-    /// The settings [default: /etc/gpufence/config.toml, if it is there]
+    /// The settings file [default: /etc/gpufence/config.toml, if it is there]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -37,10 +38,10 @@ impl Settings {
 pub(super) struct Serve {
     #[command(flatten)]
     settings: Settings,
-    /// Invent N GPUs. It needs no set-up: fences are real as root, and mock otherwise
+    /// Simulate N GPUs, to try gpufence without any set-up. Only as root does it use real cgroups
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=256))]
     simulate: Option<u32>,
-    /// Serve the GPUs of another host, from its `doctor --report`. It needs no set-up, and fences are mock
+    /// Simulate the GPUs of another host, from the file that `doctor --report` wrote there
     #[arg(long, value_name = "FILE", conflicts_with = "simulate")]
     report: Option<PathBuf>,
 }
@@ -70,7 +71,7 @@ impl Serve {
             heartbeats.map(|heartbeats| tokio::spawn(heartbeats.run(agent.clone())));
             tokio::spawn(feed_watchdog(agent.clone()));
             sd_notify::notify(&[NotifyState::Ready])?;
-            tracing::info!(?socket, cgroup_version = ?agent.fence.version(), "ready");
+            tracing::info!(?socket, cgroup_version = wire::word(agent.fence.version()), "ready");
             if self.is_simulated() {
                 simulate::suggest(agent.snapshot().node.inventory().gpus.len(), &socket, agent.fence.is_enforcing())?;
             }

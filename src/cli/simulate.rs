@@ -1,6 +1,7 @@
 //! `serve --simulate` and `--report`: settings that need no set-up, and stay out of a real agent's way.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use super::{connect, output};
 use crate::agent;
 use crate::config::{Config, VersionChoice};
 use crate::fence::trial::HostCgroups;
+use crate::model::words;
 use crate::process;
 
 const ROOTS_FOLDER: &str = "/run/gpufence-sim";
@@ -85,9 +87,24 @@ fn fill_in(settings: &mut Config, needs_mock: bool) -> Result<()> {
 
 fn choose(settings: &Config) -> Result<Place> {
     let (suffix, lock) = if settings.state_dir.is_none() { claim()? } else { (String::new(), None) };
-    let free_port = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr();
-    let listen = settings.api.listen.map_or_else(free_port, Ok).context("cannot find a port for the status page")?;
+    let listen = match settings.api.listen {
+        Some(address) => address,
+        None => {
+            let folder = settings.state_dir.clone().map_or_else(|| own_folder(&suffix), Ok)?;
+            agent::make_state_folder(&folder)?;
+            page_address(&folder.join("page-port")).context("cannot find a port for the status page")?
+        }
+    };
     Ok(Place { suffix, listen, scheme: if settings.api.tls.is_some() { "https" } else { "http" }, _lock: lock })
+}
+
+/// The port that `file` remembers if that is free, so that an open page finds the agent again after a restart.
+fn page_address(file: &Path) -> io::Result<SocketAddr> {
+    let bind = |port: u16| TcpListener::bind((Ipv4Addr::LOCALHOST, port))?.local_addr();
+    let last = fs::read_to_string(file).ok().and_then(|text| text.trim().parse().ok());
+    let address = bind(last.unwrap_or(0)).or_else(|_| bind(0))?;
+    fs::write(file, address.port().to_string())?;
+    Ok(address)
 }
 
 /// The first of this user's folders that no agent has.
@@ -120,14 +137,20 @@ pub(super) fn suggest(count: usize, socket: &Path, enforcing: bool) -> Result<()
         format!(" --agent {}", socket.display())
     };
     let fences = match (enforcing, geteuid().is_root()) {
-        (true, _) => "real fences",
-        (false, true) => "mock fences",
-        (false, false) => "mock fences (as root they are real)",
+        (true, _) => "real cgroups",
+        (false, true) => "mock cgroups, which deny nothing",
+        (false, false) => "mock cgroups, which deny nothing (as root they are real)",
     };
-    output::line(format_args!("gpufence is serving {count} simulated GPUs with {fences}. In another terminal, try:"))?;
-    for command in
-        ["status", "run -- printenv CUDA_VISIBLE_DEVICES", "allocate --id demo", "verify demo", "release demo"]
-    {
+    output::line(format_args!(
+        "gpufence is simulating {} with {fences}. In another terminal, try:",
+        words::gpus(count)
+    ))?;
+    for command in [
+        "run -g 2 -- printenv CUDA_VISIBLE_DEVICES",
+        "submit -g 2 --time 10m --name demo -- sleep 60",
+        "status",
+        "show demo",
+    ] {
         output::line(format_args!("  {program}{flag} {command}"))?;
     }
     output::line(format_args!("  curl --unix-socket {} http://localhost/v1/node", socket.display()))?;

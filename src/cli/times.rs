@@ -8,6 +8,7 @@ use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 
 use super::output;
+use crate::model::words;
 
 /// A duration means that long ago.
 pub(super) fn past(text: &str) -> Result<Timestamp> {
@@ -26,10 +27,6 @@ fn moment(text: &str, from_now: fn(Duration) -> Option<Timestamp>) -> Result<Tim
     found.context("write a date as in 2026-01-31, a time as in 2026-01-31T09:00:00Z, or a duration as in 7d")
 }
 
-pub(super) fn to_the_second(moment: Timestamp) -> String {
-    moment.strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
-}
-
 /// Rounded up.
 pub(super) fn to_the_minute(moment: Timestamp) -> String {
     moment.checked_add(Duration::from_secs(59)).unwrap_or(moment).strftime("%Y-%m-%d %H:%M UTC").to_string()
@@ -38,5 +35,5 @@ pub(super) fn to_the_minute(moment: Timestamp) -> String {
 /// With how long ago, or how soon, that is.
 pub(super) fn describe(moment: Timestamp, now: Timestamp) -> String {
     let span = output::span(moment.duration_since(now).as_secs().abs());
-    format!("{} ({})", to_the_second(moment), if moment > now { format!("in {span}") } else { format!("{span} ago") })
+    format!("{} ({})", words::time(moment), if moment > now { format!("in {span}") } else { format!("{span} ago") })
 }

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use super::connect::{Connection, when_ready};
 use super::{output, times};
 use crate::model::UsageBy;
+use crate::model::words;
 use crate::wire::{OwnerUsage, Period};
 
 const JOULES_PER_KWH: f64 = 3.6e6;
@@ -16,13 +17,13 @@ pub(super) struct Usage {
     /// A date (2026-01-31, in UTC), a time (2026-01-31T09:00:00+01:00), or this long ago (7d)
     #[arg(long, value_name = "WHEN", value_parser = times::past)]
     since: Option<Timestamp>,
-    /// Likewise. A date means the start of that day, so the day itself is not counted [default: now]
+    /// The end, written as for --since. A date means the start of that day, so that day is not counted [default: now]
     #[arg(long, value_name = "WHEN", value_parser = times::past)]
     until: Option<Timestamp>,
     /// Sum by owner, group, gpu or label:KEY. A job counts for each of its owner's groups
     #[arg(long, value_name = "WHAT", default_value = "owner")]
     by: String,
-    /// Write it for a spreadsheet
+    /// Write CSV, for a spreadsheet
     #[arg(long, conflicts_with = "json")]
     csv: bool,
 }
@@ -43,8 +44,8 @@ impl Usage {
             let by_owner = if by == UsageBy::Owner { report.clone() } else { client.usage(&period)? };
             write_table(&by, &report.usage, &total(&by_owner.usage))?;
         }
-        let since = self.since.map_or("the first record".into(), times::to_the_second);
-        let until = times::to_the_second(self.until.unwrap_or_else(Timestamp::now));
+        let since = self.since.map_or("the first record".into(), words::time);
+        let until = words::time(self.until.unwrap_or_else(Timestamp::now));
         output::line(format_args!("counted from {since} up to {until}"))
     }
 }

@@ -42,8 +42,12 @@ pub(super) fn api(findings: &mut Findings, settings: &Config) {
         findings.warn("api", format_args!("whoever reaches {address} sees user names, jobs and labels"), fix);
     }
     if api.clients.is_empty() && !api.anonymous_read {
-        let fix = "admit a client: gpufence token NAME --role read";
-        findings.warn("api", format_args!("it listens on {address}, but admits nobody there"), fix);
+        let fix = "add a client: gpufence token NAME --role read";
+        findings.warn(
+            "api",
+            format_args!("it listens on {address}, but api.clients is empty, so it refuses everybody there"),
+            fix,
+        );
     }
     if let Some(key) = api.tls.as_ref().map(|tls| &tls.key).filter(|key| others_may(0o004, key)) {
         let fix = format!("chmod o-r {}", key.display());

@@ -12,7 +12,8 @@ pub(super) fn check(findings: &mut Findings, settings: &Config) {
     }
     let agent = process::serving(&settings.api.socket()).ok().flatten().and_then(process::open);
     let Some(limits) = agent.and_then(|agent| agent.limits().ok()) else {
-        return findings.skip("limits", "launched commands get the agent's limits, and no agent's process is in sight");
+        return findings
+            .skip("limits", "launched commands get the agent's limits, and doctor cannot find the agent's process");
     };
     let raise =
         |setting: &str| format!("run `systemctl edit gpufence`, put {setting} under [Service], and restart the agent");

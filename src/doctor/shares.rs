@@ -36,7 +36,7 @@ pub(super) fn check(findings: &mut Findings, settings: &Config, discovery: &Disc
         let gpus = listed(indexes);
         findings.ok(
             CHECK,
-            format_args!("only policed on GPU {gpus}: a job that takes more is ended. A hard limit needs {need}"),
+            format_args!("no hard limit on GPU {gpus}, so a job that takes more than its share is ended. A hard limit needs {need}"),
         );
     }
     if !needs.contains(&None) {

@@ -21,16 +21,17 @@ impl Ledger {
         let digests =
             (record.submitted.as_ref().map(|it| &it.digest), application.launch.as_ref().map(|it| &it.digest));
         let cause = if record.phase() == Phase::Released {
-            "it has been released, and an id is used once"
+            "has been released"
         } else if !caller.owns(record) {
-            "it belongs to another caller"
+            "belongs to somebody else"
         } else if record.request != application.request || digests.0 != digests.1 {
-            "it was made by a different request"
+            "was made by a different request"
         } else {
             self.answer(&record.id, false);
             return Ok(());
         };
-        Err(Code::IdInUse.because(format!("the allocation {} exists: {cause}", record.id)))
+        Err(Code::IdInUse
+            .because(format!("the allocation {} exists already, and {cause}; choose another id", record.id)))
     }
 
     pub(super) fn admit(
@@ -76,7 +77,8 @@ impl Ledger {
         launch.as_ref().map_or(Ok(()), |order| self.check_submission(caller, order))?;
         let (node, processes, limited) = (&self.node, processes.clone()?, caller.role == Role::User);
         if let Some(inside) = node.allocation_at(&processes.caller_cgroups).filter(|_| limited) {
-            let detail = format!("you are inside the allocation {inside}, and get no other from there");
+            let detail =
+                format!("you are inside the job {inside}, and a job cannot ask for more GPUs; ask from outside it");
             return Err(Code::Forbidden.because(detail));
         }
         if limited && request.priority > Some(0) {
@@ -107,7 +109,7 @@ impl Ledger {
 
     fn grant_now(&self, record: &Record) -> Result<Vec<Grant>, Refusal> {
         if let Some(cause) = &self.recovery.listing_failure {
-            return Err(Code::EnforcementFailed.because(format!("nothing is granted while {cause}")));
+            return Err(Code::EnforcementFailed.because(format!("no GPU can be granted while {cause}")));
         }
         self.try_newcomer(record).map_err(|waiting| match waiting.reason {
             WaitReason::Limit => Code::LimitReached.because(waiting.detail),

@@ -201,7 +201,7 @@ pub(crate) fn no_such_allocation(id: &AllocationId) -> Refusal {
 }
 
 pub(crate) fn wrong_state(record: &Record, what: &str) -> Refusal {
-    Code::WrongState.because(format!("the allocation {} is {}, and cannot be {what}", record.id, record.phase()))
+    Code::WrongState.because(format!("the allocation {} is {}, so it cannot be {what}", record.id, record.phase()))
 }
 
 pub(super) fn check_active(record: &Record, what: &str) -> Result<(), Refusal> {

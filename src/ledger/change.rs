@@ -63,6 +63,5 @@ impl Ledger {
 }
 
 pub(super) fn only_lower(present: i32) -> Refusal {
-    Code::Forbidden
-        .because(format!("a user can only lower a priority, and this one is {present}; ask an administrator"))
+    Code::Forbidden.because(format!("only an administrator can raise a priority; ask for {present} or less"))
 }

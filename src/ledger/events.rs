@@ -177,6 +177,7 @@ pub(crate) struct DriverReport {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ProcessDetails {
     pub user: Option<String>,
+    pub program: Option<String>,
     pub cgroups: Vec<PathBuf>,
 }
 

@@ -34,7 +34,7 @@ impl Ledger {
     pub(super) fn check_submission(&self, caller: &Caller, order: &LaunchOrder) -> Result<(), Refusal> {
         self.node.check_launching_is_on()?;
         if caller.role == Role::User && caller.owner.uid() != Some(order.uid) {
-            return Err(Code::Forbidden.because(format!("{} cannot launch as another user", caller.owner)));
+            return Err(Code::Forbidden.because(format!("{} cannot launch as another user", caller.owner.in_words())));
         }
         self.node.may_act_as(caller, &[order.uid])
     }

@@ -14,7 +14,7 @@ pub(crate) struct Caller {
 
 impl Caller {
     fn refuse(&self, what: impl std::fmt::Display) -> Result<(), Refusal> {
-        Err(Code::Forbidden.because(format!("{} {what}", self.owner)))
+        Err(Code::Forbidden.because(format!("{} {what}", self.owner.in_words())))
     }
 
     pub(crate) fn owns(&self, record: &Record) -> bool {
@@ -24,9 +24,9 @@ impl Caller {
     pub(crate) fn may_allocate(&self) -> Result<(), Refusal> {
         match (self.role, &self.owner) {
             (Role::Read, Owner::User(_)) => {
-                self.refuse("may only read: ask to be added to the group in users.group (gpufence by default)")
+                self.refuse("may not ask for GPUs here; an administrator can add you to the group in users.group (gpufence by default)")
             }
-            (Role::Read, _) => self.refuse("has the role read, and may only read"),
+            (Role::Read, _) => self.refuse("has the role read; to change anything it needs the role schedule or admin"),
             _ => Ok(()),
         }
     }
@@ -36,14 +36,21 @@ impl Caller {
         let permitted = self.role == Role::Admin
             || self.owns(record)
             || (self.role == Role::Schedule && record.origin == Origin::Adopted);
-        if permitted { Ok(()) } else { self.refuse(format_args!("does not own the allocation {}", record.id)) }
+        if permitted {
+            Ok(())
+        } else {
+            self.refuse(format_args!(
+                "is not the owner of {}; only its owner or an administrator can change it",
+                record.id
+            ))
+        }
     }
 
     pub(crate) fn may_administer(&self, what: &str) -> Result<(), Refusal> {
         if self.role == Role::Admin {
             Ok(())
         } else {
-            self.refuse(format_args!("cannot {what}: that takes the role admin"))
+            self.refuse(format_args!("cannot {what}: only root, or a client with the role admin, can"))
         }
     }
 }
@@ -59,15 +66,14 @@ impl NodeState {
         });
         match (barred, caller.role) {
             (None, _) => Ok(()),
-            (Some(uid), Role::Schedule) => {
-                caller.refuse(format_args!("cannot act for uid {uid}: users.min_uid is {min_uid}"))
-            }
-            (Some(uid), _) => caller.refuse(format_args!("cannot join a process of another user (uid {uid})")),
+            (Some(uid), Role::Schedule) => caller
+                .refuse(format_args!("cannot act for uid {uid}, since users.min_uid allows only {min_uid} and above")),
+            (Some(uid), _) => caller.refuse(format_args!("cannot use a process of another user (uid {uid})")),
         }
     }
 
     pub(super) fn check_launching_is_on(&self) -> Result<(), Refusal> {
-        let off = "launching is off on this node: an administrator has to set launch.enabled = true";
+        let off = "submit and launch are turned off on this host; an administrator has to set launch.enabled = true";
         if self.settings.may_launch { Ok(()) } else { Err(Code::Forbidden.because(off)) }
     }
 
@@ -75,7 +81,9 @@ impl NodeState {
         self.check_launching_is_on()?;
         match caller.role {
             Role::Schedule | Role::Admin => Ok(()),
-            Role::Read | Role::User => caller.refuse("cannot launch: that takes the role schedule"),
+            Role::Read | Role::User => caller.refuse(
+                "cannot launch into an existing allocation, which needs the role schedule; use `gpufence submit`",
+            ),
         }
     }
 }

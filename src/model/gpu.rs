@@ -168,3 +168,17 @@ pub enum WithheldReason {
     #[serde(other)]
     Other,
 }
+
+impl WithheldReason {
+    /// As in "GPU 3 is …".
+    pub(crate) fn in_words(self) -> &'static str {
+        match self {
+            Self::Excluded => "excluded",
+            Self::Cordoned => "cordoned",
+            Self::Unhealthy => "unhealthy",
+            Self::Busy => "busy",
+            Self::Missing => "missing",
+            _ => "out of service",
+        }
+    }
+}

@@ -124,6 +124,7 @@ fn starts_id(name: &str, id: &GpuId) -> bool {
 pub(crate) struct GpuUser {
     pub pid: u32,
     pub user: Option<String>,
+    pub program: Option<String>,
     pub allocation: Option<AllocationId>,
     pub memory_mib: Option<u64>,
     pub only_draws: bool,

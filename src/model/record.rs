@@ -347,12 +347,15 @@ impl Record {
                     format!("It reached its time limit of {}.", words::duration(self.time_limit?))
                 }
                 ReleaseReason::OverShare => {
-                    format!("It kept using more than its share of {} MiB of GPU memory.", self.request.share_mib?)
+                    format!(
+                        "It kept using more than its share of {} of GPU memory.",
+                        words::size(self.request.share_mib?)
+                    )
                 }
                 ReleaseReason::CgroupGone => "Another program removed its cgroup.".into(),
                 ReleaseReason::Reboot => "The host was shut down or restarted.".into(),
                 ReleaseReason::EnforcementFailed => {
-                    "Its fence could not be made, or its processes could not join.".into()
+                    "Its cgroup could not be set up, or its processes could not be moved into it.".into()
                 }
                 _ => return None,
             })

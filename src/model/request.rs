@@ -112,7 +112,11 @@ pub(crate) fn check_priority(priority: Option<i32>) -> Result<(), Refusal> {
 
 pub(crate) fn check_seconds(name: &str, seconds: Option<u64>) -> Result<(), Refusal> {
     let is_valid = seconds.is_none_or(|seconds| (1..=MAX_SECONDS).contains(&seconds));
-    if is_valid { Ok(()) } else { Err(Code::InvalidRequest.because(format!("{name} must be from 1 to {MAX_SECONDS}"))) }
+    if is_valid {
+        Ok(())
+    } else {
+        Err(Code::InvalidRequest.because(format!("{name} must be from 1 second to 10 years")))
+    }
 }
 
 impl Request {
@@ -154,9 +158,7 @@ impl Request {
         }
         let names_processes = !self.pids.is_empty() || self.tied_to_pid.is_some();
         if self.requeue && (!self.preemptible || self.launch.is_none() || names_processes) {
-            return invalid(
-                "requeue is for a preemptible request with a launch, and without pids or tied_to_pid".into(),
-            );
+            return invalid("requeue needs preemptible and a launch, and does not go with pids or tied_to_pid".into());
         }
         if self.array.as_ref().is_some_and(|array| array.max_running == Some(0)) {
             return invalid("max_running of an array must be above 0".into());

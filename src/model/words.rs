@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 /// As in `2d`, `1h 30m` or `45s`.
 pub(crate) fn duration(span: Duration) -> String {
     let all = span.as_secs();
@@ -30,4 +32,14 @@ pub(crate) fn size(mib: u64) -> String {
         1024..10_240 => format!("{} GiB", (mib as f64 / 102.4).round() / 10.0),
         _ => format!("{:.0} GiB", mib as f64 / 1024.0),
     }
+}
+
+/// Two sizes that differ, in MiB if they would look the same when rounded.
+pub(crate) fn sizes_apart(one: u64, other: u64) -> [String; 2] {
+    [one, other].map(|mib| if size(one) == size(other) { format!("{mib} MiB") } else { size(mib) })
+}
+
+/// As in `2026-03-09 07:00:00 UTC`.
+pub(crate) fn time(moment: Timestamp) -> String {
+    moment.strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
 }

@@ -126,12 +126,20 @@ pub(crate) fn cgroup_of(pid: u32, version: CgroupVersion) -> anyhow::Result<Path
         CgroupVersion::V1 => cgroup.controllers.iter().any(|controller| controller == "devices"),
         CgroupVersion::V2 => cgroup.hierarchy == 0,
     });
-    Ok(found.with_context(|| format!("process {pid} has no cgroup beside the agent's"))?.pathname.into())
+    Ok(found
+        .with_context(|| format!("process {pid} is in no cgroup of the hierarchy that the agent uses"))?
+        .pathname
+        .into())
 }
 
 /// The name of a process's user, for display.
 pub(crate) fn user_of(pid: u32) -> Option<String> {
     status(pid).map(|status| user_name(status.ruid))
+}
+
+/// The name of a process's program, for display.
+pub(crate) fn program_of(pid: u32) -> Option<String> {
+    live_stat(pid).map(|stat| stat.comm)
 }
 
 /// Its `/proc/PID/status`, whatever bytes its name has.

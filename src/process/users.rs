@@ -213,7 +213,7 @@ fn look_up(
 }
 
 fn no_such_user(name: &str) -> Refusal {
-    Code::InvalidRequest.because(format!("the node has no user {name:?}"))
+    Code::InvalidRequest.because(format!("this host has no user {name:?}"))
 }
 
 fn no_answer(name: &str) -> Refusal {

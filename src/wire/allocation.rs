@@ -135,7 +135,7 @@ pub struct Enforced {
     pub cpu: bool,
     /// A memory limit.
     pub memory: bool,
-    /// The driver or the kernel holds it to `share_mib`. Otherwise its share is only policed.
+    /// The driver or the kernel holds it to `share_mib`. Otherwise the agent ends it if it takes more.
     #[serde(default)]
     pub gpu_memory: bool,
 }

@@ -143,6 +143,8 @@ pub struct GpuProcess {
     pub pid: u32,
     /// Whose it is.
     pub user: Option<String>,
+    /// The kernel's name for its program, of at most 15 bytes.
+    pub program: Option<String>,
     /// Null for a process outside every allocation.
     pub allocation: Option<AllocationId>,
     /// How much of this GPU's memory it uses.

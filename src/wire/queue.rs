@@ -14,7 +14,7 @@ pub struct Queue {
     pub waiting: usize,
     /// How many more the caller may put into it.
     pub room: usize,
-    /// The first 20, in their order.
+    /// The first 20, or those that `offset` and `limit` ask for, in their order.
     pub first: Vec<Allocation>,
     /// Those who have the most waiting come first.
     pub owners: Vec<QueuedOwner>,

@@ -81,12 +81,12 @@ fn local_users_get_only_their_role_and_their_quota(mut host: Host) {
         assert!(!succeeded && said.contains(cause), "{args:?}: {said}");
     };
     assert!(by(1, &["status"]).0);
-    fails(1, &["allocate"], "may only read");
+    fails(1, &["allocate"], "may not ask for GPUs");
     fails(NOBODY, &["allocate", "-g", "3", "--queue"], "users.max_gpus");
     fails(NOBODY, &["allocate", "--pid", &host.sleeper().to_string()], "another user");
-    fails(NOBODY, &["release", "roots"], "does not own");
+    fails(NOBODY, &["release", "roots"], "is not the owner");
     fails(NOBODY, &["cordon", "0"], "admin");
-    fails(NOBODY, &["run", "-g", "0", "--", program.to_str().unwrap(), "allocate"], "inside the allocation");
+    fails(NOBODY, &["run", "-g", "0", "--", program.to_str().unwrap(), "allocate"], "inside the job");
     assert!(by(NOBODY, &["allocate", "-g", "2", "--id", "mine", "--pid", &sleeper_of(&host, NOBODY).to_string()]).0);
     fails(NOBODY, &["allocate"], "users.max_gpus");
 

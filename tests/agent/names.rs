@@ -80,10 +80,10 @@ fn a_change_of_members_counts_at_once_in_a_group_of_30_000() {
     let Some(mut site) = Site::new(&format!("{students}alice")) else { return };
     site.start();
     site.by(ALICE, &["allocate"]).unwrap();
-    site.refuses(BOB, "ask to be added");
+    site.refuses(BOB, "can add you to the group");
     site.set_members(&format!("{students}bob"));
     site.by(BOB, &["allocate"]).unwrap();
-    site.refuses(ALICE, "ask to be added");
+    site.refuses(ALICE, "can add you to the group");
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn certificates_and_tokens_admit_callers_and_sighup_rotates_them() {
         ("allocate --json --ca ca.crt --cert by-dns.crt --key by-dns.key", true, "client:s"),
         ("allocate --json --ca ca.crt --token-file token", true, "client:t"),
         ("status --ca ca.crt --cert by-uri.crt --key by-uri.key", true, "free"),
-        ("allocate --ca ca.crt --cert by-uri.crt --key by-uri.key", false, "may only read"),
+        ("allocate --ca ca.crt --cert by-uri.crt --key by-uri.key", false, "has the role read"),
         ("status --ca ca.crt --cert unlisted.crt --key unlisted.key", false, "api.clients"),
         ("status --ca ca.crt --cert forged.crt --key forged.key", false, "error"),
         ("status --ca ca.crt", false, "bearer token"),

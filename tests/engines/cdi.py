@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+from guide import blocks
 from testhost import ENGINES, PROBE, SCRATCH, V1, Agent, eventually, output, run, write
 
 SPECS = Path("/var/run/cdi")
@@ -57,10 +58,13 @@ class Containers:
         self.assertNotIn("opens", done.stdout)
         self.assertIn(cause, done.stderr)
 
-    def test_the_one_liner_runs_a_container_and_frees_its_gpus(self):
-        line = f'{engine} run --rm --device "$GPUFENCE_CDI_DEVICE" {IMAGE} probe'
-        self.assertEqual(output("gpufence", "run", "-g", "2", "--", "sh", "-c", line), "opens=01")
-        eventually("the release", lambda: not agent.allocations() and not specs())
+    def test_the_manuals_commands_run_a_container_and_free_its_gpus(self):
+        one_liners, kept = (block.text for block in blocks("docs/containers.md")[:2])
+        (one_liner,) = [line for line in one_liners.splitlines() if engine in line]
+        for script in (one_liner, kept.replace("podman", engine)):
+            script = script.replace("sudo ", "").replace("IMAGE COMMAND", f"{IMAGE} probe")
+            self.assertIn("opens=01\n", run("sh", "-ec", script).stdout)
+            eventually("the release", lambda: not agent.allocations() and not specs())
 
     def test_a_detached_container_keeps_the_allocation_that_started_it(self):
         line = f'{engine} run --detach --device "$GPUFENCE_CDI_DEVICE" {IMAGE} sleep 600'

@@ -3,26 +3,16 @@
 import re
 from pathlib import Path
 
-from host import PROBE, login, only
+from host import login
 
 SETTINGS = ""
 PROJECT = Path(__file__).parents[2]
-PACKAGE, CARGO = re.findall(r"```sh\n(.*?)```", (PROJECT / "docs/install.md").read_text(), re.S)
-AS_ROOT = """set -e; export HOME=/root USER=bob; mkdir -p /tmp/checkout; cd /tmp/checkout; sudo() { "$@"; }\n"""
+(CARGO,) = re.findall(r"```sh\n(.*?)```", (PROJECT / "docs/install.md").read_text(), re.S)
+AS_ROOT = """set -e; export HOME=/root; mkdir -p /tmp/checkout; cd /tmp/checkout; sudo() { "$@"; }\n"""
 
 
 def after_the_build(commands):
-    return AS_ROOT + re.split(r"cargo install .*\n|sudo apt-get install binutils .*\n", commands)[1]
-
-
-def test_the_package_installs_and_lets_its_user_allocate(host):
-    host.run("dpkg --purge gpufence")
-    host.run("install -D /dev/stdin /tmp/checkout/packaging/build-deb", "#!/bin/sh\necho /mnt/gpufence.deb\n")
-    try:
-        host.run(after_the_build(PACKAGE))
-        assert host.run(login(f"gpufence run --gpu 1 -- {PROBE}", "bob")) == only(1)
-    finally:
-        host.run("gpasswd --delete bob gpufence")
+    return AS_ROOT + re.split(r"cargo install .*\n", commands)[1]
 
 
 def test_the_binary_installs_by_hand_and_upgrades_and_goes_again(host):

@@ -64,7 +64,7 @@ fn each_host_gives_a_job_the_gpu_that_its_owner_expects_and_no_other(first: Host
         let granted = expected["first_grant"].as_u64().map(|index| texts(&gpus[index as usize]["devices"]));
         if granted.is_none() {
             let (status, _, said) = host.cli(&["run", "-g", "1", "--", "true"]);
-            assert!(status == 125 && said.contains("offers 0"), "{name}: {said}");
+            assert!(status == 125 && said.contains("this host has none"), "{name}: {said}");
         }
         let nodes = [texts(&expected["open_to_jobs"]), gpu_nodes].concat();
         let files: Vec<String> = nodes.iter().map(|node| host.node(node).display().to_string()).collect();

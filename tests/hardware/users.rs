@@ -22,8 +22,8 @@ fn each_process_is_listed_with_its_allocation_and_only_an_outsider_makes_a_gpu_b
     machine.add(address(1), format_args!("compute {stray} 300"));
     next_round(&host, &machine, 0);
     let listed = json!([
-        [{"pid": worker, "user": "root", "allocation": "job", "memory_mib": 5000}],
-        [{"pid": stray, "user": "root", "allocation": null, "memory_mib": 300}],
+        [{"pid": worker, "user": "root", "program": "sleep", "allocation": "job", "memory_mib": 5000}],
+        [{"pid": stray, "user": "root", "program": "sleep", "allocation": null, "memory_mib": 300}],
     ]);
     assert_eq!((column(&host, "processes"), &host.gpus()[0]["withheld"]), (listed, &json!([])));
     assert!(withheld(&host, 1, "busy").contains(&stray.to_string()));

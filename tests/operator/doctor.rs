@@ -160,7 +160,7 @@ fn logins_inside_allocations_and_cron_jobs_fail_nothing(mut host: Host) {
 fn it_names_the_limits_that_the_running_agent_cannot_give_to_launched_commands() {
     let mut host = Host::mock();
     host.set(json!({"launch": {"enabled": true}}));
-    Report::of(&host).has("skip", "limits", "no agent");
+    Report::of(&host).has("skip", "limits", "cannot find the agent");
     let mut serve = Command::new("prlimit");
     serve.args(["--memlock=65536", "--nofile=4096", BIN, "serve", "--config"]).arg(host.config()).stderr(Stdio::null());
     host.start_with(serve);

@@ -41,7 +41,7 @@ fn it_shows_holders_readings_health_strays_and_the_queue() {
     assert!(train.starts_with("0 in use train ") && train.ends_with(" 3d00h 97% 60/80G"), "{text}");
     assert!(line_with(&text, "forgotten").starts_with("1 idle "), "{text}");
     assert!(line_with(&text, "busy").starts_with("2 busy "), "{text}");
-    assert!(text.contains(&format!("GPU 2 has a stray: pid {stray} of ")), "{text}");
+    assert!(text.contains(&format!("GPU 2 has a stray process, which is in no job: pid {stray} (sleep) of")), "{text}");
     assert!(text.contains("GPU 3 unhealthy: uncorrectable memory errors"), "{text}");
     let next = line_with(&text, "next");
     assert!(next.starts_with("#1 next ") && next.ends_with(" 2 GPUs, h100"), "{text}");

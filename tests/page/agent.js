@@ -3,7 +3,7 @@
 import { execFileSync, spawn } from "node:child_process";
 import { createHash } from "node:crypto";
 import { once } from "node:events";
-import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { appendFileSync, mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { dirname, join } from "node:path";
@@ -14,6 +14,8 @@ export const ODD_TEXT = '<b id="odd">"\\&amp;</b>';
 
 /** Each client's token is `token-` and its key here. */
 const CLIENTS = { admin: "ops", vision: "vision", speech: "speech", odd: `${ODD_TEXT}\n` };
+
+const digestOf = (key) => createHash("sha256").update(`token-${key}`).digest("hex");
 
 export async function eventually(what, holds) {
   const deadline = Date.now() + 60000;
@@ -60,13 +62,12 @@ function scriptCards(folder, count) {
 }
 
 /** Its GPUs are simulated ones, or with `nvidia` cards that have readings. */
-export async function startAgent(test, { gpus = 8, anonymous = true, nvidia = false } = {}) {
+export async function startAgent(test, { gpus = 8, anonymous = true, nvidia = false, owners = [] } = {}) {
   const [folder, port] = [mkdtempSync(join(tmpdir(), "gpufence-page-")), await freePort()];
   mkdirSync(join(folder, "devices"));
   writeFileSync(join(folder, "mtab"), `none ${folder}/devices cgroup rw,devices 0 0\n`);
-  const clients = Object.entries(CLIENTS).map(([key, name]) => {
-    const digest = createHash("sha256").update(`token-${key}`).digest("hex");
-    return `{ name = ${JSON.stringify(name)}, role = "admin", token_sha256 = "${digest}" }`;
+  const clients = [...Object.entries(CLIENTS), ...owners.map((name) => [name, name])].map(([key, name]) => {
+    return `{ name = ${JSON.stringify(name)}, role = "admin", token_sha256 = "${digestOf(key)}" }`;
   });
   const settings = `state_dir = "${folder}/state"
     node.name = "gpu-07"
@@ -90,7 +91,15 @@ export async function startAgent(test, { gpus = 8, anonymous = true, nvidia = fa
       const isReady = async () => (await fetch(`${agent.url}readyz`).catch(() => ({}))).ok;
       await eventually("the agent to be ready", isReady);
     },
+    signal: (name) => child.kill(name),
+    /** Adds a line to what the stand-in for NVML says. */
+    script: (line) => appendFileSync(join(folder, "script"), `${line}\n`),
+    revoke(client) {
+      writeFileSync(join(folder, "config.toml"), settings.replace(digestOf(client), digestOf("nobody")));
+      child.kill("SIGHUP");
+    },
     async stop() {
+      child.kill("SIGCONT");
       if (child.exitCode === null && child.signalCode === null) await Promise.all([once(child, "exit"), child.kill()]);
     },
     async call(method, path, body, client = "admin") {

@@ -1,32 +1,10 @@
-// The status page in Chromium, on a real agent.
+// What the status page shows of the GPUs and the jobs, on a real agent.
 
 import assert from "node:assert/strict";
-import { createRequire } from "node:module";
-import { after, test } from "node:test";
+import { spawn } from "node:child_process";
+import { test } from "node:test";
 import { eventually, ODD_TEXT, startAgent } from "./agent.js";
-
-// Unlike `import`, `require` looks in NODE_PATH.
-const { chromium } = createRequire(import.meta.url)("playwright-core");
-const browser = await chromium.launch({ executablePath: process.env.CHROMIUM, args: ["--disable-gpu"] });
-after(() => browser.close());
-
-/** Opens the page. The test fails on a script error, a breach of the page's policy, or a request to another host. */
-async function open(t, agent, options = {}) {
-  const [page, faults] = [await browser.newPage(options), []];
-  page.setDefaultTimeout(60000);
-  page.on("pageerror", (error) => faults.push(error.message));
-  page.on("console", (line) => /Content Security|Trusted/.test(line.text()) && faults.push(line.text()));
-  page.on("request", (request) => request.url().startsWith(agent.url) || faults.push(request.url()));
-  t.after(async () => {
-    await page.close();
-    assert.deepEqual(faults, []);
-  });
-  await page.goto(agent.url);
-  return page;
-}
-
-const tile = (page, index) => page.locator(".tile").nth(index);
-const shows = (place, text) => place.getByText(text).first().waitFor();
+import { open, shows, tile } from "./browser.js";
 
 test("events keep the tiles, the queue and the timeline live", async (t) => {
   const agent = await startAgent(t);
@@ -48,10 +26,12 @@ test("events keep the tiles, the queue and the timeline live", async (t) => {
   await shows(page.locator("#queue tbody tr").nth(1), "7 GPUs");
   await agent.release("train");
   await shows(tile(page, 0), "first");
-  assert.match(await page.locator("#queue tbody").innerText(), /^1\s+speech second\s+7 GPUs/);
+  await eventually("the queue to move", async () =>
+    /^1\s+speech second/.test(await page.locator("#queue tbody").innerText()),
+  );
   assert.equal(await page.locator(".bar[title^='train of vision']").count(), 8);
   await page.getByRole("button", { name: "24 h" }).click();
-  assert.equal(await page.getByRole("button", { pressed: true }).innerText(), "24 h");
+  assert.equal(await page.locator("#history-periods [aria-pressed=true]").innerText(), "24 h");
   await agent.call("POST", "v1/node/cordon");
   await shows(page.locator("header"), "cordoned");
 });
@@ -61,38 +41,103 @@ test("readings arrive without an event", async (t) => {
   await shows(tile(page, 0), "free");
   await page.route("**/v1/gpus", async (route) => {
     const json = await (await route.fetch()).json();
-    const processes = [{ pid: 77, user: ODD_TEXT, allocation: null }];
+    const processes = [{ pid: 77, user: ODD_TEXT, program: null, memory_mib: null, allocation: null }];
     Object.assign(json.gpus[0], { utilization_percent: 42, memory_used_mib: 8192, processes });
     await route.fulfill({ json });
   });
-  for (const text of ["42%", "8 / 16 GiB", `stray: pid 77 of ${ODD_TEXT}`]) await shows(tile(page, 0), text);
+  for (const text of ["42%", "8 GiB / 16 GiB", `pid 77 of ${ODD_TEXT}`]) await shows(tile(page, 0), text);
   await page.unrouteAll({ behavior: "wait" });
 });
 
-test("it says when the agent is away, and catches up after a restart", async (t) => {
+test("a new agent says what to try, until a job has run", async (t) => {
   const agent = await startAgent(t);
   const page = await open(t, agent);
-  await shows(page.locator("#connection"), "live");
-  await agent.stop();
-  await shows(page.locator("#connection"), "reconnecting");
-  await agent.start();
-  await agent.grant("later", { gpu_count: 1 });
-  await shows(tile(page, 0), "later");
+  await shows(page.locator("#welcome"), "gpufence run");
+  await agent.grant("first", { gpu_count: 1 });
+  await page.locator("#welcome").waitFor({ state: "hidden" });
 });
 
-test("it asks for a token, says when one is wrong, and keeps a right one for the tab", async (t) => {
-  const page = await open(t, await startAgent(t, { anonymous: false }));
-  const enter = async (token) => {
-    await page.getByLabel("needs a token").fill(token);
-    await page.keyboard.press("Enter");
-  };
-  await enter("wrong");
-  await shows(page, "does not know that token");
-  await enter(" token-vision ");
-  await shows(tile(page, 7), "free");
-  await page.reload();
-  await shows(tile(page, 7), "free");
-  assert.ok(!page.url().includes("token") && (await page.locator("#login").isHidden()));
+test("a waiting job says why and until when, and a reservation says what it keeps", async (t) => {
+  const agent = await startAgent(t);
+  const [from, until] = [20, 22].map((hours) => new Date(Date.now() + hours * 3600000).toISOString());
+  await agent.call("PUT", "v1/reservations/upgrade", { gpu_count: 8, from, until, reason: "new driver" });
+  await agent.grant("train", { gpu_count: 8, time_limit_seconds: 9000 });
+  await agent.grant("next", { gpu_count: 2, queue: true, time_limit_seconds: 60 });
+  const page = await open(t, agent);
+  await shows(page.locator("#queue"), "It needs 2 GPUs, and none is free.");
+  await shows(page.locator("#queue"), /Starts by .* \(in 2h 29m\)/);
+  for (const text of ["upgrade", "new driver", "maintenance", "0, 1, 2"])
+    await shows(page.locator("#reservations"), text);
+  // A priority moves a job without an event about the others.
+  await agent.grant("urgent", { gpu_count: 1, queue: true, priority: 5, time_limit_seconds: 60 });
+  await shows(page.locator("#queue tbody tr").nth(1), "urgent is ahead of it");
+  await agent.call("DELETE", "v1/reservations/upgrade");
+  await page.locator("#reserved").waitFor({ state: "hidden" });
+});
+
+test("a job's details have its figures while it runs, and the reason once it has ended", async (t) => {
+  const agent = await startAgent(t, { gpus: 2, nvidia: true });
+  await agent.grant("train", { gpu_count: 1, name: "bert", labels: { project: "nlp" } }, "vision");
+  const page = await open(t, agent);
+  await page.getByRole("button", { name: "Details of train" }).click();
+  const dialog = page.getByRole("dialog");
+  for (const text of ["bert", "vision", "project=nlp", "0% on average", "Of that, idle", " Wh"])
+    await shows(dialog, text);
+  await agent.call("DELETE", "v1/allocations/train?kill=true&reason=wrong+data");
+  await shows(dialog, "Cancelled by the client ops: wrong data");
+  await page.keyboard.press("Escape");
+  await dialog.waitFor({ state: "hidden" });
+  await shows(page.locator("#ended"), "wrong data");
+});
+
+test("usage is ranked by owner, with idle time, for the period chosen", async (t) => {
+  const agent = await startAgent(t, { gpus: 4, nvidia: true });
+  await agent.grant("large", { gpu_count: 3 }, "vision");
+  await agent.grant("small", { gpu_count: 1 }, "speech");
+  const hasReadings = async () => JSON.parse(await agent.call("GET", "v1/usage")).usage[1]?.idle_gpu_seconds > 0;
+  await eventually("readings", hasReadings);
+  const page = await open(t, agent);
+  await shows(page.locator("#usage"), "speech");
+  assert.match(
+    await page.locator("#usage tbody").innerText(),
+    /^1\s+vision\s+\d+s \(\d+%\)\s+\d+s \(\d+%\).*\n2\s+speech/s,
+  );
+  const asked = page.waitForRequest(
+    (request) => Date.now() - Date.parse(request.url().split("since=")[1]) > 29 * 86400000,
+  );
+  await page.getByRole("button", { name: "30 days" }).click();
+  await asked;
+});
+
+test("a lease is called one, and a small share has a fitting unit", async (t) => {
+  const agent = await startAgent(t);
+  await agent.grant("leased", { gpu_ids: ["0"], lease_seconds: 600, share_mib: 300 });
+  await agent.grant("both", { gpu_ids: ["1"], lease_seconds: 600, time_limit_seconds: 9000 });
+  const page = await open(t, agent);
+  await shows(tile(page, 0), /^300 MiB share · for \d+s · lease of 10m$/);
+  await shows(tile(page, 1), /2h 29m left · lease of 10m$/);
+});
+
+test("a stray process has its program and memory", async (t) => {
+  const agent = await startAgent(t, { gpus: 1, nvidia: true });
+  const stray = spawn("sleep", ["600"]);
+  t.after(() => stray.kill());
+  agent.script(`0000:10:00.0 compute ${stray.pid} 2048`);
+  await shows(tile(await open(t, agent), 0), new RegExp(`in no job: sleep · pid ${stray.pid} of \\w+ · 2 GiB`));
+});
+
+test("jobs stay in sight, and the page live, while NVML hangs", async (t) => {
+  const agent = await startAgent(t, { gpus: 2, nvidia: true });
+  await agent.grant("train", { gpu_count: 1 }, "vision");
+  const page = await open(t, agent);
+  await shows(tile(page, 0), "31 °C");
+  agent.script("driver hang *");
+  await shows(page.locator("#warnings"), "does not answer");
+  await tile(page, 0).getByText("31 °C").waitFor({ state: "detached" });
+  for (const text of ["train", "vision"]) await shows(tile(page, 0), text);
+  await agent.grant("later", { gpu_count: 1 });
+  await shows(tile(page, 1), "later");
+  assert.equal(await page.title(), "gpu-07: 0 of 2 GPUs free");
 });
 
 test("names, labels and reasons stay text", async (t) => {

@@ -172,7 +172,7 @@ fn bad_input_names_its_cause_and_queues_nothing() {
     prints(&host, &["reserve", "first", "--all", "--from", "1h", "--for", "1h"]);
     host.grant("taken-2", json!({"gpu_count": 0}));
     for (args, cause) in [
-        (&["submit", "--after", "nothing", "true"][..], "no allocation nothing"),
+        (&["submit", "--after", "nothing", "true"][..], "no job has the id nothing"),
         (&["submit", "--array", "0-10000", "true"], "10000 jobs at most"),
         (&["submit", "--array", "0-3", "--id", "taken", "true"], "taken-2 exists"),
         (&["submit", "--priority", "1001", "true"], "from -1000 to 1000"),

@@ -18,7 +18,7 @@ pub use http::{Caller, free_port, minors, without_running_time};
 pub use kernel::can_open;
 pub use machine::{is_root, own_cgroup, skip};
 pub use serde_json::{Value, json};
-pub use users::{ALICE, BOB};
+pub use users::{ALICE, BOB, USERS_GROUP};
 
 /// Waits for a condition. The deadline is only there to end a test that has failed.
 #[track_caller]

@@ -10,7 +10,7 @@ use super::{Host, write};
 pub const ALICE: u32 = 61001;
 pub const BOB: u32 = 61002;
 /// The group `gpufence`, whose members may allocate.
-const USERS_GROUP: u32 = 61000;
+pub const USERS_GROUP: u32 = 61000;
 
 impl Host {
     /// Sets the users that an agent from [`Self::with_own_users`] can look up, also while it runs.

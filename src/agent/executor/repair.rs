@@ -76,7 +76,7 @@ pub(super) fn unknown_cgroups(agent: &Agent, node: &NodeState) -> Result<Vec<Unk
 /// If the kernel will not say, it is taken to open them all.
 fn opens(cgroup: &Cgroup, classes: &DeviceClasses) -> BTreeSet<DeviceNumber> {
     fence::opens(cgroup, &classes.gpu_nodes).unwrap_or_else(|error| {
-        tracing::warn!(cgroup = ?cgroup.path, cause = ?cause(error), "taken to hold every GPU");
+        tracing::warn!(cgroup = ?cgroup.path, cause = ?cause(error), "cannot read which GPUs this cgroup can open, so all of them count as taken");
         classes.gpu_nodes.clone()
     })
 }

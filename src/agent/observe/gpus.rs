@@ -34,8 +34,11 @@ pub(in crate::agent) fn round(agent: &Agent, hold_driver: bool) -> GpuRound {
 pub(in crate::agent) fn report(agent: &Agent, gpus: &[Gpu], mut readings: Readings) -> DriverReport {
     let pids = readings.values().flat_map(|reading| &reading.processes).map(|seen| seen.pid);
     let details = |pid: u32| {
-        let details =
-            ProcessDetails { user: process::user_of(pid), cgroups: agent.fence.cgroups_of(pid).unwrap_or_default() };
+        let details = ProcessDetails {
+            user: process::user_of(pid),
+            program: process::program_of(pid),
+            cgroups: agent.fence.cgroups_of(pid).unwrap_or_default(),
+        };
         // An exiting process has left its cgroups already.
         process::is_running(pid).then_some((pid, details))
     };

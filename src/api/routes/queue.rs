@@ -4,18 +4,35 @@ use std::cmp::Reverse;
 
 use axum::Json;
 use axum::http::StatusCode;
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use crate::agent::Snapshot;
-use crate::api::extract::{Body, Call, Segment};
+use crate::api::extract::{Body, Call, Query, Segment, invalid};
 use crate::api::view;
 use crate::model::{self, Code, Refusal, Role};
 use crate::wire::{AllocationId, Queue, QueuedOwner, Reservation, ReservationRequest, Reservations};
 
-const FIRST: usize = 20;
+const DEFAULT_LIMIT: usize = 20;
+const MAX_LIMIT: usize = 100;
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Part {
+    /// Leaves out this many from the front of the queue.
+    offset: Option<u32>,
+    /// How many to list; 20 by default.
+    #[param(minimum = 1, maximum = 100)]
+    limit: Option<usize>,
+}
 
 /// The queue in sum
-#[utoipa::path(get, path = "/v1/queue", tag = "queue", responses((status = 200, description = "Its first entries, and how many each owner has", body = Queue)))]
-pub(super) async fn queue(call: Call) -> Json<Queue> {
+#[utoipa::path(get, path = "/v1/queue", tag = "queue", params(Part), responses((status = 200, description = "Its first entries, and how many each owner has", body = Queue)))]
+pub(super) async fn queue(call: Call, Query(Part { offset, limit }): Query<Part>) -> Result<Json<Queue>, Refusal> {
+    let (offset, limit) = (offset.unwrap_or(0) as usize, limit.unwrap_or(DEFAULT_LIMIT));
+    if !(1..=MAX_LIMIT).contains(&limit) {
+        return Err(invalid(format!("limit is {limit}, and must be from 1 to {MAX_LIMIT}")));
+    }
     let snapshot = call.agent.snapshot();
     let owner = |(one, waiting, gpus): (&model::Record, usize, usize)| QueuedOwner {
         owner: one.owner.as_ref().map(ToString::to_string),
@@ -24,13 +41,13 @@ pub(super) async fn queue(call: Call) -> Json<Queue> {
     };
     let mut owners: Vec<QueuedOwner> = snapshot.node.queue_by_owner().map(owner).collect();
     owners.sort_by_key(|owner| Reverse(owner.waiting));
-    let first = snapshot.forecast().front().iter().take(FIRST);
-    Json(Queue {
+    let first = snapshot.forecast().part(&snapshot.node, offset, limit);
+    Ok(Json(Queue {
         waiting: owners.iter().map(|owner| owner.waiting).sum(),
         room: snapshot.node.room_to_wait((call.caller.role == Role::User).then_some(&call.caller.owner)),
-        first: first.map(|record| view::allocation_for(&call.caller, &snapshot, record)).collect(),
+        first: first.iter().map(|record| view::allocation_for(&call.caller, &snapshot, record)).collect(),
         owners,
-    })
+    }))
 }
 
 /// Reserve GPUs

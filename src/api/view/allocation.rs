@@ -41,7 +41,7 @@ pub(crate) fn allocation(snapshot: &Snapshot, record: &Record) -> wire::Allocati
         request: record.request.clone(),
         queue_position: (state == State::Queued).then(|| forecast.map_or(1, |it| it.position(&snapshot.node, record))),
         waiting: match record.phase() {
-            Phase::Preparing => Some(wire::WaitReason::Gpus.because("its turn has come, and its fence is being made")),
+            Phase::Preparing => Some(wire::WaitReason::Gpus.because("its turn has come, and it is starting")),
             _ => forecast.map(|forecast| forecast.waiting(&snapshot.node, record)),
         },
         estimated_start: forecast.and_then(|forecast| forecast.estimated_start(&record.id)),

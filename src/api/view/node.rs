@@ -34,6 +34,7 @@ pub(in crate::api) fn gpu(snapshot: &Snapshot, index: usize, known: &KnownGpu) -
             .map(|user| wire::GpuProcess {
                 pid: user.pid,
                 user: user.user,
+                program: user.program,
                 allocation: user.allocation,
                 memory_mib: user.memory_mib,
                 only_draws: user.only_draws,

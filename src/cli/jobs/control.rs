@@ -32,7 +32,7 @@ fn find_each(client: &Client, jobs: &[String]) -> Result<Vec<Allocation>> {
 
 #[derive(Args)]
 pub(in crate::cli) struct Wait {
-    /// Each an id, the start of one, or the name of some of your jobs
+    /// Job ids, the first letters of ids, or names that you gave with --name
     #[arg(required = true, value_name = "JOB")]
     jobs: Vec<String>,
 }
@@ -63,7 +63,7 @@ impl Wait {
 #[derive(Args)]
 #[command(group(ArgGroup::new("which").required(true).multiple(true).args(["jobs", "user", "label"])))]
 pub(in crate::cli) struct Cancel {
-    /// Each an id, the start of one, or the name of some of your jobs
+    /// Job ids, the first letters of ids, or names that you gave with --name
     #[arg(value_name = "JOB", conflicts_with_all = ["user", "label"])]
     jobs: Vec<String>,
     /// All jobs of this user, or of client:NAME
@@ -100,7 +100,10 @@ impl Cancel {
                 Ok(now) if connection.json => results.push(now),
                 Ok(_) if job.state == State::Released => output::line(format_args!("{} had ended already", job.id))?,
                 Ok(now) if now.state == State::Released => output::line(format_args!("{} is cancelled", job.id))?,
-                Ok(_) => output::line(format_args!("{} has had SIGTERM, and gets SIGKILL within {grace}s", job.id))?,
+                Ok(_) => {
+                    let grace = words::duration(Duration::from_secs(grace.into()));
+                    output::line(format_args!("{} has had SIGTERM, and gets SIGKILL within {grace}", job.id))?
+                }
                 Err(error) => {
                     status = output::report(&anyhow::Error::new(error).context(format!("cannot cancel {}", job.id)), 1)
                 }

@@ -66,7 +66,7 @@ pub(super) fn find(client: &Client, job: &str) -> Result<Vec<Allocation>> {
     let found = if job.is_empty() { Vec::new() } else { with_ended(client, &by_prefix)? };
     match &found[..] {
         [] => Err(output::hint(
-            anyhow!("there is no allocation {job}, and no job of yours has that name"),
+            anyhow!("no job has the id {job}, and none of yours has that name"),
             "list your jobs: gpufence jobs",
         )),
         [first, second, ..] if found.iter().any(|one| array(one).as_deref() != Some(job)) => {

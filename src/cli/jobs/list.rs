@@ -26,7 +26,7 @@ pub(in crate::cli) struct Jobs {
     /// Leave out those that ended before a date (2026-01-31, in UTC), a time, or this long ago (7d)
     #[arg(long, value_name = "WHEN", value_parser = times::past)]
     since: Option<Timestamp>,
-    /// Write those that have started as a trace, which `replay` reads
+    /// Write those that have started as CSV, which `replay` reads
     #[arg(long, conflicts_with = "json")]
     csv: bool,
 }
@@ -86,7 +86,7 @@ impl Jobs {
 }
 
 fn user(job: &Allocation) -> &str {
-    job.owner.as_deref().map_or("(adopted)", |owner| owner.strip_prefix("user:").unwrap_or(owner))
+    job.owner.as_deref().map_or("(adopted)", output::owner)
 }
 
 fn seconds_run(job: &Allocation, now: Timestamp) -> Option<f64> {

@@ -15,7 +15,7 @@ use crate::wire::{Allocation, ReleaseReason, State};
 
 #[derive(Args)]
 pub(in crate::cli) struct Show {
-    /// An id, the start of one, or the name of one of your jobs
+    /// The job's id, the first letters of that, or the name that you gave with --name
     job: String,
 }
 
@@ -35,7 +35,7 @@ impl Show {
         let log = || format!("gpufence logs {0}; gpufence logs --stderr {0}", job.id);
         let at = |moment: Option<Timestamp>| moment.map(|moment| times::describe(moment, now));
         let rows = [
-            ("Owner", job.owner.clone()),
+            ("Owner", job.owner.as_deref().map(|owner| output::owner(owner).into())),
             ("Command", command_line(&job)),
             ("Folder", launch.as_ref().and_then(|launch| launch.workdir.clone())),
             (
@@ -45,6 +45,12 @@ impl Show {
             ("Retry of", job.retry_of.as_ref().map(ToString::to_string)),
             ("GPUs", Some(indexes.join(", ")).filter(|text| !text.is_empty())),
             ("Time limit", job.time_limit_seconds.map(|seconds| words::duration(Duration::from_secs(seconds)))),
+            (
+                "Lease",
+                job.request
+                    .lease_seconds
+                    .map(|it| format!("it ends unless renewed every {}", words::duration(Duration::from_secs(it)))),
+            ),
             ("Priority", (job.priority != 0).then(|| job.priority.to_string())),
             ("After", Some(after.join(", ")).filter(|text| !text.is_empty())),
             ("Submitted", at(Some(job.created_at))),
@@ -87,7 +93,7 @@ pub(super) fn summary(job: &Allocation) -> String {
 /// With its estimated start, if it has one.
 pub(in crate::cli) fn why_it_waits(job: &Allocation) -> String {
     let start =
-        job.estimated_start.map(|at| format!("; by the time limits, it starts by {}", times::to_the_minute(at)));
+        job.estimated_start.map(|at| format!("; going by the time limits, it starts by {}", times::to_the_minute(at)));
     format!("{}{}", job.waiting.as_ref().map_or("", |why| &why.detail), start.unwrap_or_default())
 }
 

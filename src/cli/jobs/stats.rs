@@ -16,8 +16,7 @@ pub(super) fn rows(job: &Allocation, gpus: &[Gpu]) -> Vec<(&'static str, Option<
     let held_mib = job.request.share_mib.or(own.filter_map(|gpu| gpu.memory_mib).min());
     let of_held = held_mib.map(|mib| format!(" of {}", words::size(mib))).unwrap_or_default();
     let share = |mib: u64| {
-        let how =
-            if job.enforced.gpu_memory { "as a hard limit" } else { "policed: the job is ended if it takes more" };
+        let how = if job.enforced.gpu_memory { "as a hard limit" } else { "and the job is ended if it takes more" };
         format!("{} of each GPU, {how}", words::size(mib))
     };
     let energy = |joules: f64| match joules / 3600.0 {

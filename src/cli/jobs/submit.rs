@@ -139,7 +139,7 @@ fn indexes(text: &str) -> Result<Indexes> {
         let (range, step) = part.split_once(':').unwrap_or((part, "1"));
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let (first, last, step) = (number(first)?, number(last)?, number(step)?);
-        ensure!(first <= last && step > 0, "{part} has no index in it");
+        ensure!(first <= last && step > 0, "{part} has no index in it; write the lower one first, as in 0-79");
         all.extend((first..=last).step_by(step as usize).take(MAX_ARRAY + 1));
         ensure!(all.len() <= MAX_ARRAY, "an array may have {MAX_ARRAY} jobs at most");
     }

@@ -24,7 +24,7 @@ pub(super) struct Status {
     /// Show it again every second
     #[arg(long)]
     watch: bool,
-    /// Shorten nothing to fit 80 columns
+    /// Print long ids and names in full, even beyond 80 columns
     #[arg(long)]
     wide: bool,
 }

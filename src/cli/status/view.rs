@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::Report;
 use super::screen::{Cell, Screen, plain, styled};
 use crate::cli::jobs::why_it_waits;
-use crate::cli::output::{BAD, GOOD, NOTABLE, span};
+use crate::cli::output::{self, BAD, GOOD, NOTABLE, span};
 use crate::cli::{reservations, times};
 use crate::integrations;
 use crate::model::words;
@@ -49,7 +49,7 @@ pub(super) fn draw(screen: &mut Screen, report: &Report, now: Timestamp) {
     queue_notes(queue).iter().for_each(|note| screen.paragraph(note));
 
     let reserved = reservations.iter().map(|one| {
-        let (from, until) = (times::describe(one.from, now), times::to_the_second(one.until));
+        let (from, until) = (times::describe(one.from, now), words::time(one.until));
         let reason = one.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         let (count, whom) = (words::gpus(one.gpu_count), reservations::for_whom(one));
         plain(format_args!("{count} reserved for {whom} from {from} until {until}{reason}"))
@@ -67,7 +67,7 @@ pub(super) fn draw(screen: &mut Screen, report: &Report, now: Timestamp) {
 fn queue_notes(queue: &Queue) -> Vec<Cell> {
     let mut notes = Vec::new();
     if queue.waiting > queue.first.len() {
-        let name = |one: &QueuedOwner| one.owner.as_deref().unwrap_or_default().trim_start_matches("user:").to_owned();
+        let name = |one: &QueuedOwner| output::owner(one.owner.as_deref().unwrap_or_default()).to_owned();
         let owners: Vec<String> =
             queue.owners.iter().take(5).map(|one| format!("{} of {}", one.waiting, name(one))).collect();
         let (more, others) =
@@ -135,12 +135,14 @@ fn holder(allocation: &Allocation, now: Timestamp) -> [Cell; 4] {
     let held_for = integrations::held_for(allocation);
     let owner = held_for.as_deref().or(allocation.owner.as_deref()).unwrap_or("(adopted)");
     let age = now.duration_since(allocation.granted_at.unwrap_or(allocation.created_at)).as_secs();
-    let left = match (allocation.state, allocation.expires_at) {
+    // A lease is renewed, so its end says nothing of how long the job will run.
+    let left = match (allocation.state, allocation.time_limit_seconds) {
         (State::Releasing, _) => "ending".into(),
-        (_, Some(at)) => span(at.duration_since(now).as_secs()),
-        (_, None) => "-".into(),
+        (_, Some(limit)) => span(limit as i64 - age),
+        _ if allocation.request.lease_seconds.is_some() => "lease".into(),
+        _ => "-".into(),
     };
-    [plain(&allocation.id), plain(owner.strip_prefix("user:").unwrap_or(owner)), plain(span(age)), plain(left)]
+    [plain(&allocation.id), plain(output::owner(owner)), plain(span(age)), plain(left)]
 }
 
 fn wants(request: &Request) -> String {
@@ -152,8 +154,8 @@ fn wants(request: &Request) -> String {
         Some(gpus),
         request.preemptible.then(|| "preemptible".into()),
         request.model.clone(),
-        request.min_gpu_memory_mib.map(|mib| format!("at least {}G", gib(mib))),
-        request.share_mib.map(|mib| format!("a share of {}G", gib(mib))),
+        request.min_gpu_memory_mib.map(|mib| format!("at least {}", words::size(mib))),
+        request.share_mib.map(|mib| format!("a share of {}", words::size(mib))),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
@@ -174,8 +176,10 @@ fn job_notes(gpus: &[Gpu], allocations: &[Allocation]) -> Vec<Cell> {
         shares.peek()?;
         Some(match (shares.find(|one| !one.enforced.gpu_memory), &gpu.hard_memory_limits_need) {
             (None, _) => "each share has a hard limit on its memory".into(),
-            (Some(_), Some(need)) => format!("shares are only policed. A hard limit needs {need}"),
-            (Some(one), None) => format!("the share of {} is only policed, though new ones get a hard limit", one.id),
+            (Some(_), Some(need)) => {
+                format!("a job that takes more than its share is ended. A hard limit needs {need}")
+            }
+            (Some(one), None) => format!("the share of {} has no hard limit, though new ones get one", one.id),
         })
     };
     for run in gpus.chunk_by(|a, b| how(a) == how(b)) {
@@ -201,10 +205,14 @@ fn notes(gpus: &[Gpu]) -> Vec<Cell> {
         }
         for stray in gpu.strays() {
             let user = stray.user.as_deref().unwrap_or("an unknown user");
-            let memory = stray.memory_mib.map(|mib| format!(", using {mib} MiB")).unwrap_or_default();
+            let memory = stray.memory_mib.map(|mib| format!(", using {}", words::size(mib))).unwrap_or_default();
+            let program = stray.program.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
             notes.push(styled(
                 NOTABLE,
-                format_args!("GPU {} has a stray: pid {} of {user}{memory}", gpu.index, stray.pid),
+                format_args!(
+                    "GPU {} has a stray process, which is in no job: pid {}{program} of {user}{memory}",
+                    gpu.index, stray.pid
+                ),
             ));
         }
     }

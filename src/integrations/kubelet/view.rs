@@ -49,7 +49,11 @@ impl View {
     pub(super) fn find(&self, name: &str) -> Result<&Gpu> {
         let gpu = self.gpus.iter().find(|gpu| gpu.id == gpu_of(name));
         let gpu = gpu.with_context(|| format!("the node has no GPU {name:?}"))?;
-        ensure!(self.name(gpu) == name, "the device files of GPU {} have changed; make the pod anew", gpu.index);
+        ensure!(
+            self.name(gpu) == name,
+            "the device files of GPU {} have changed; delete the pod and create it again",
+            gpu.index
+        );
         Ok(gpu)
     }
 

@@ -35,7 +35,7 @@ pub(crate) fn in_rounds(mut round: impl FnMut() -> Result<()>) -> ! {
         if complaint != last_complaint {
             match &complaint {
                 Some(error) => tracing::warn!(?error, "will keep trying"),
-                None => tracing::info!("in order again"),
+                None => tracing::info!("it works again"),
             }
         }
         last_complaint = complaint;
@@ -47,7 +47,7 @@ pub(crate) fn in_rounds(mut round: impl FnMut() -> Result<()>) -> ! {
 pub(crate) async fn blocking<T: Send + 'static>(answer: impl FnOnce() -> Result<T> + Send + 'static) -> Answer<T> {
     let outcome = tokio::task::spawn_blocking(answer).await;
     outcome.unwrap_or_else(|panic| Err(panic.into())).map(Response::new).map_err(|error| {
-        tracing::warn!(error = ?format!("{error:#}"), "refused the kubelet");
+        tracing::warn!(error = ?format!("{error:#}"), "refused a call of the kubelet");
         Status::failed_precondition(format!("{error:#}"))
     })
 }

@@ -72,7 +72,7 @@ impl Node {
     fn allocate(&self, job: &Job) -> Result<Allocation> {
         let gpu_id = |number: &usize| {
             let gpu = self.gpus.get(*number).with_context(|| {
-                format!("Slurm chose its GPU {number}, and has only {} here: renew gres.conf", self.gpus.len())
+                format!("Slurm chose its GPU {number}, and has only {} here: write gres.conf again with `gpufence slurm gres-conf`", self.gpus.len())
             })?;
             anyhow::Ok(gpu.id.to_string())
         };

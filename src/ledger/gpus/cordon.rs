@@ -27,7 +27,7 @@ impl Ledger {
         let what = index.map_or_else(|| "the node".to_owned(), |index| format!("GPU {index}"));
         let verb = if cordon.is_some() { "cordons" } else { "uncordons" };
         let reason = cordon.as_ref().and_then(|cordon| cordon.reason.as_ref()).map(|reason| format!(": {reason}"));
-        let text = format!("{} {verb} {what}{}", caller.owner, reason.unwrap_or_default());
+        let text = format!("{} {verb} {what}{}", caller.owner.in_words(), reason.unwrap_or_default());
         self.effects.push(Effect::Publish(Notice::Info(None, text)));
         if cordon.is_none() {
             let gpu = index.map(|index| Uncordon::Gpu(index, self.node.inventory.gpus[index].clone().into()));

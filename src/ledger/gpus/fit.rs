@@ -1,7 +1,7 @@
 //! Which GPUs suit a request.
 
 use crate::ledger::NodeState;
-use crate::model::{Code, Exclusion, Gpu, GpuId, KnownGpu, Record, Refusal, Request, words};
+use crate::model::{Gpu, GpuId, KnownGpu, Record, Request};
 
 /// Ever smaller sets of the node's GPUs.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -15,33 +15,6 @@ pub(in crate::ledger) enum Among {
 }
 
 impl NodeState {
-    pub(in crate::ledger) fn check_satisfiable(&self, record: &Record) -> Result<(), Refusal> {
-        let never = |detail: String| Err(Code::Unsatisfiable.because(detail));
-        let request = &record.request;
-        if let Some(cpus) = request.cpus.filter(|cpus| *cpus > self.settings.cpus) {
-            return never(format!("cpus is {cpus}, and the node has {}", self.settings.cpus));
-        }
-        if let Some(mib) = request.memory_mib.filter(|mib| *mib > self.settings.memory_mib) {
-            return never(format!("memory_mib is {mib}, and the node has {}", self.settings.memory_mib));
-        }
-        if self.fits(record, Among::Offered) {
-            return Ok(());
-        }
-        // An excluded GPU is the least likely to be the one that the caller had in mind.
-        let objections =
-            self.named(record).filter_map(|(index, known)| Some((index, known, objection(known, request)?)));
-        let unsuited = objections.min_by_key(|(_, known, _)| known.excluded.is_some());
-        let unsuited = unsuited.map(|(index, _, objection)| format!("GPU {index} {objection}"));
-        let most = self.largest_group(record, Among::Offered);
-        let is_mixed = most < self.candidates(record, Among::Offered).len();
-        let (asked, kind) = (words::gpus(request.count()), if is_mixed { " together" } else { "" });
-        let summary = format!("the request is for {asked}, and the node offers {most} that would do{kind}");
-        never(match unsuited {
-            Some(example) => format!("{summary}: {example}"),
-            None => summary,
-        })
-    }
-
     /// Whether a request can be served from these GPUs.
     pub(in crate::ledger) fn are_enough(&self, record: &Record, indexes: &[usize]) -> bool {
         indexes.len() >= record.request.count() && self.largest_of(indexes) >= record.request.count()
@@ -52,33 +25,7 @@ impl NodeState {
     }
 
     pub(in crate::ledger) fn fits(&self, record: &Record, among: Among) -> bool {
-        self.largest_group(record, among) >= record.request.count()
-    }
-
-    /// Why a request that could fit does not fit now.
-    pub(in crate::ledger) fn shortage(&self, record: &Record) -> String {
-        if let Some(id) = self.forgotten_gpu(record) {
-            return format!(
-                "it asks for the GPU {id}, which the node no longer has; it starts only if that comes back"
-            );
-        }
-        let free = self.largest_group(record, Among::Free);
-        let count = record.request.count();
-        let summary = format!(
-            "it needs {}, and of those that would do, {free} {} free",
-            words::gpus(count),
-            if free == 1 { "is" } else { "are" }
-        );
-        let suitable = self.candidates(record, Among::Offered).into_iter();
-        let mut withheld =
-            suitable.filter_map(|index| Some((index, self.withheld(&self.inventory.gpus[index]).pop()?)));
-        match withheld.next() {
-            Some((index, why)) => {
-                let detail = why.detail.map(|detail| format!(": {detail}")).unwrap_or_default();
-                format!("{summary}; GPU {index} is {}{detail}", format!("{:?}", why.reason).to_lowercase())
-            }
-            None => summary,
-        }
+        self.largest_of(&self.candidates(record, among)) >= record.request.count()
     }
 
     /// One that a request has named, and that an uncordon has since taken out of the inventory.
@@ -94,11 +41,7 @@ impl NodeState {
         groups.iter().map(Vec::len).max().unwrap_or(offered.len().min(1))
     }
 
-    fn largest_group(&self, record: &Record, among: Among) -> usize {
-        self.largest_of(&self.candidates(record, among))
-    }
-
-    fn largest_of(&self, indexes: &[usize]) -> usize {
+    pub(super) fn largest_of(&self, indexes: &[usize]) -> usize {
         let groups = self.by_vendor(indexes);
         // Missing GPUs may come back, and then the limit holds for them too.
         groups.iter().map(Vec::len).max().unwrap_or(0).min(self.settings.gpus.limit.unwrap_or(usize::MAX))
@@ -106,7 +49,7 @@ impl NodeState {
 
     pub(in crate::ledger) fn candidates(&self, record: &Record, among: Among) -> Vec<usize> {
         self.named(record)
-            .filter(|(_, known)| objection(known, &record.request).is_none())
+            .filter(|(_, known)| Constraint::first_unmet(known, &record.request).is_none())
             .filter(|(_, known)| among < Among::InService || self.withheld(known).is_empty())
             .filter(|(_, known)| among < Among::Free || self.has_room(known, record.request.share_mib))
             .map(|(index, _)| index)
@@ -114,7 +57,7 @@ impl NodeState {
     }
 
     /// The GPUs that a request names, or all of them.
-    fn named<'a>(&'a self, record: &'a Record) -> impl Iterator<Item = (usize, &'a KnownGpu)> {
+    pub(super) fn named<'a>(&'a self, record: &'a Record) -> impl Iterator<Item = (usize, &'a KnownGpu)> {
         let gpus = self.inventory.gpus.iter().enumerate();
         gpus.filter(|(_, known)| record.wanted.as_ref().is_none_or(|ids| ids.contains(&known.gpu.id)))
     }
@@ -130,28 +73,36 @@ impl NodeState {
     }
 }
 
-/// Why a GPU can never serve a request.
-fn objection(known: &KnownGpu, request: &Request) -> Option<String> {
-    match known.excluded {
-        Some(Exclusion::Setting(setting)) => return Some(format!("is excluded by {setting}")),
-        Some(exclusion) => return Some(format!("is excluded: {exclusion}")),
-        None => {}
+/// What a GPU must meet to serve a request at all.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Constraint {
+    Offered,
+    Model,
+    /// A count above 1 means whole cards, since a CUDA program uses only one MIG slice.
+    WholeCard,
+    Memory,
+    Share,
+}
+
+impl Constraint {
+    pub(super) const ALL: [Self; 5] = [Self::Offered, Self::Model, Self::WholeCard, Self::Memory, Self::Share];
+
+    pub(super) fn first_unmet(known: &KnownGpu, request: &Request) -> Option<Self> {
+        Self::ALL.into_iter().find(|constraint| !constraint.is_met(known, request))
     }
-    if let Some(part) = &request.model
-        && !known.gpu.model.as_ref().is_some_and(|model| model.to_lowercase().contains(&part.to_lowercase()))
-    {
-        return Some(format!("is not of the model {part:?}"));
+
+    pub(super) fn is_met(self, known: &KnownGpu, request: &Request) -> bool {
+        let gpu = &known.gpu;
+        match self {
+            Self::Offered => known.excluded.is_none(),
+            Self::Model => request.model.as_ref().is_none_or(|part| {
+                gpu.model.as_ref().is_some_and(|model| model.to_lowercase().contains(&part.to_lowercase()))
+            }),
+            Self::WholeCard => !gpu.is_mig_slice() || request.gpu_count <= Some(1) || names_slices(request, gpu),
+            Self::Memory => request.min_gpu_memory_mib.is_none_or(|mib| mib == 0 || gpu.meets_size(mib)),
+            Self::Share => request.share_mib.is_none_or(|mib| gpu.memory_mib >= Some(mib)),
+        }
     }
-    if known.gpu.is_mig_slice() && request.gpu_count > Some(1) && !names_slices(request, &known.gpu) {
-        let advice = "to get several slices, name them by id, or by a model such as \"1g.10gb\"";
-        return Some(format!("is a MIG slice, and a CUDA program uses only one; {advice}"));
-    }
-    let least = request.min_gpu_memory_mib.filter(|mib| *mib > 0);
-    let Some(all) = known.gpu.memory_mib else {
-        return least.or(request.share_mib).map(|_| "has memory of unknown size".into());
-    };
-    let unmet = least.filter(|mib| !known.gpu.meets_size(*mib)).or(request.share_mib.filter(|mib| *mib > all));
-    unmet.map(|needed| format!("has {all} MiB, not {needed}"))
 }
 
 /// A slice's model starts with its card's, as in "NVIDIA H100 MIG 1g.10gb". "H100" asks for the card.

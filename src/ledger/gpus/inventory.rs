@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::ledger::NodeState;
 use crate::model::{
     AllocationId, Code, Discovery, Fault, Gpu, GpuId, Inventory, KnownGpu, Refusal, Withheld, WithheldReason,
-    gpus_named,
+    gpus_named, words,
 };
 
 impl NodeState {
@@ -138,7 +138,9 @@ impl NodeState {
             known.excluded.map(|exclusion| because(WithheldReason::Excluded, exclusion.to_string())),
             cordon.map(|cordon| Withheld::new(WithheldReason::Cordoned, cordon.reason.clone())),
             self.unhealthy(known),
-            self.stray(known).map(|stray| because(WithheldReason::Busy, format!("process {} is using it", stray.pid))),
+            self.stray(known).map(|stray| {
+                because(WithheldReason::Busy, format!("process {} is using it outside any job", stray.pid))
+            }),
             known.missing.then(|| because(WithheldReason::Missing, "the driver no longer lists it".to_owned())),
         ];
         reasons.into_iter().flatten().collect()
@@ -153,7 +155,10 @@ impl NodeState {
     pub(crate) fn resolve(&self, name: &str) -> Result<usize, Refusal> {
         match gpus_named(&self.inventory.gpus, name)[..] {
             [index] => Ok(index),
-            [] => Err(Code::NotFound.because(format!("the node has no GPU {name:?}"))),
+            [] => Err(Code::NotFound.because(format!(
+                "this host has no GPU {name:?}; `gpufence status` lists its {}",
+                words::gpus(self.inventory.gpus.len())
+            ))),
             _ => Err(Code::InvalidRequest.because(format!("{name:?} fits several GPUs: give a whole id, or an index"))),
         }
     }
@@ -167,7 +172,7 @@ impl NodeState {
             })?;
             let id = &self.inventory.gpus[index].gpu.id;
             if ids.contains(id) {
-                return Err(Code::InvalidRequest.because(format!("gpu_ids names GPU {index} twice")));
+                return Err(Code::InvalidRequest.because(format!("the request names GPU {index} twice")));
             }
             ids.push(id.clone());
         }

@@ -1,6 +1,7 @@
 //! The node's GPUs: which there are, which are fit and on offer, and which a request gets.
 
 mod cordon;
+mod explain;
 mod fit;
 mod health;
 mod inventory;

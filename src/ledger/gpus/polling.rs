@@ -109,7 +109,7 @@ impl Ledger {
         let user = |&GpuProcess { pid, memory_mib, only_draws }: &GpuProcess| {
             let details = report.processes.get(&pid).cloned().unwrap_or_default();
             let allocation = self.node.allocation_at(&details.cgroups).cloned();
-            GpuUser { pid, user: details.user, allocation, memory_mib, only_draws }
+            GpuUser { pid, user: details.user, program: details.program, allocation, memory_mib, only_draws }
         };
         report.readings.iter().map(|(id, reading)| (id.clone(), reading.processes.iter().map(user).collect())).collect()
     }

@@ -48,7 +48,8 @@ impl Ledger {
     ) -> Result<(Vec<AllocationId>, Option<String>), Refusal> {
         let (mut pending, mut failure) = (Vec::new(), None);
         for other in request.after.iter().map(|other| self.last_try(id, other)) {
-            let unknown = || Code::InvalidRequest.because(format!("after: there is no allocation {other}"));
+            let unknown =
+                || Code::InvalidRequest.because(format!("it cannot run after {other}: there is no such allocation"));
             let record = self.dependency(id, other).ok_or_else(unknown)?;
             match record.phase() {
                 Phase::Released => failure = failure.or_else(|| failure_of(other, Some(record))),

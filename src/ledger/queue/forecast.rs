@@ -42,9 +42,14 @@ impl Forecast {
         Self { order, obstacles, front, starts, positions: OnceLock::new() }
     }
 
-    /// The first hundred, in their order.
-    pub(crate) fn front(&self) -> &[Arc<Record>] {
-        &self.front
+    /// `count` of the queue in its order, after the first `skipped`. Only beyond the first hundred is all of it sorted.
+    pub(crate) fn part(&self, node: &NodeState, skipped: usize, count: usize) -> Vec<Arc<Record>> {
+        if skipped.saturating_add(count) <= ESTIMATED {
+            return self.front.iter().skip(skipped).take(count).cloned().collect();
+        }
+        let mut all: Vec<&Arc<Record>> = node.records.lines.iter().flatten().collect();
+        all.sort_by_cached_key(|record| self.order.rank(node, record));
+        all.into_iter().skip(skipped).take(count).cloned().collect()
     }
 
     /// Sorts the whole queue once, which is cheaper than finding every position by itself.
@@ -76,8 +81,9 @@ impl Forecast {
                 node.explain(record, Obstacle::Order(first.clone()))
             }
             Some((_, Some(obstacle))) => node.explain(record, obstacle.clone()),
-            _ => WaitReason::Gpus
-                .because("its GPUs are free, and it starts unless the node has a warning that stops grants"),
+            _ => WaitReason::Gpus.because(
+                "its GPUs are free, so it is about to start; if it does not, see the warnings in `gpufence status`",
+            ),
         }
     }
 
@@ -143,7 +149,8 @@ impl NodeState {
                     .filter(|more| *more > 0)
                     .map(|more| format!(" and {more} more"));
                 let first = record.waits_for.first().map(ToString::to_string).unwrap_or_default();
-                WaitReason::Dependency.because(format!("it runs after {first}{}", more.unwrap_or_default()))
+                WaitReason::Dependency
+                    .because(format!("it runs after {first}{}, which must succeed first", more.unwrap_or_default()))
             }
             Obstacle::Limit(detail) => WaitReason::Limit.because(detail),
             Obstacle::Withheld => WaitReason::Withheld.because(self.shortage(record)),
@@ -161,9 +168,7 @@ impl NodeState {
             Obstacle::Promised => {
                 WaitReason::Gpus.because("other jobs are being ended for it, and it starts when they have gone")
             }
-            Obstacle::Order(first) => {
-                WaitReason::Order.because(format!("{first} is waiting for GPUs, and comes first"))
-            }
+            Obstacle::Order(first) => WaitReason::Order.because(format!("{first} is ahead of it in the queue")),
         }
     }
 }

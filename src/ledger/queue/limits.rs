@@ -24,7 +24,7 @@ impl NodeState {
     pub(super) fn check_quota(&self, record: &Record) -> Result<(), String> {
         let promised = || self.promised().filter(|other| other.id != record.id);
         if self.records.holding.len() + promised().count() >= MAX_HOLDING {
-            return Err(format!("the node has {MAX_HOLDING} live allocations, which is its limit"));
+            return Err(format!("this host runs {MAX_HOLDING} jobs, which is its limit"));
         }
         if let Some((array, most)) = record.request.array.as_ref().and_then(|array| Some((array, array.max_running?))) {
             let is_sibling = |other: &&Record| {
@@ -32,24 +32,27 @@ impl NodeState {
                     && other.owner.as_ref().map(Owner::key) == record.owner.as_ref().map(Owner::key)
             };
             if self.holding().chain(promised()).filter(is_sibling).count() >= most as usize {
-                return Err(format!("its array may run {most} at a time"));
+                return Err(format!("only {most} of its array's jobs may run at a time"));
             }
         }
         let Some(owner) = limited_owner(record) else { return Ok(()) };
-        self.check_size(record)?;
+        self.check_size(record).map_err(|cause| format!("{cause}, so it cannot start unless that limit is raised"))?;
         let (mut totals, asked) = (self.records.totals(Some(owner)), counted_gpus(record));
         for other in promised().filter(|other| other.owner.as_ref().is_some_and(|theirs| theirs.is(owner))) {
             (totals.holding, totals.gpus) = (totals.holding + 1, totals.gpus + counted_gpus(other));
         }
         if totals.holding >= MAX_HOLDING_PER_USER {
             return Err(format!(
-                "{owner} has {MAX_HOLDING_PER_USER} live allocations, which is the limit for one user"
+                "{} runs {MAX_HOLDING_PER_USER} jobs, which is the limit for one user",
+                owner.in_words()
             ));
         }
         if let Some(most) = self.policy.max_gpus_of(owner).filter(|most| asked > 0 && totals.gpus + asked > *most) {
             return Err(format!(
-                "{owner} holds {} and asks for {asked} more; users.max_gpus is {most}",
-                words::gpus(totals.gpus)
+                "it needs {}, and {} already has {} of the {most} that users.max_gpus allows",
+                words::gpus(asked),
+                owner.in_words(),
+                totals.gpus
             ));
         }
         for group in self.policy.overrides.iter().filter(|entry| asked > 0 && entry.covers(owner)) {
@@ -61,9 +64,9 @@ impl NodeState {
             let held: usize = members.map(counted_gpus).sum();
             if held + asked > most {
                 return Err(format!(
-                    "the group {} holds {}, and its total_gpus is {most}",
-                    group.name,
-                    words::gpus(held)
+                    "it needs {}, and the group {} already has {held} of the {most} that its total_gpus allows",
+                    words::gpus(asked),
+                    group.name
                 ));
             }
         }
@@ -80,8 +83,9 @@ impl NodeState {
             self.policy.max_gpus_of(owner).map(|most| (most, "users.max_gpus".into())).into_iter().chain(totals);
         match limits.find(|(most, _)| counted_gpus(record) > *most) {
             Some((most, name)) => Err(format!(
-                "the request is for {}, and {name} is {most}, so it cannot start unless that limit is raised",
-                words::gpus(record.request.count())
+                "the request is for {}, and {name} allows {} at most {most}",
+                words::gpus(record.request.count()),
+                owner.in_words()
             )),
             None => Ok(()),
         }
@@ -89,7 +93,8 @@ impl NodeState {
 
     /// The limits by which a new request is refused outright.
     pub(in crate::ledger) fn check_limits(&self, record: &Record) -> Result<(), Refusal> {
-        self.check_size(record).map_err(|detail| Code::LimitReached.because(detail))?;
+        self.check_size(record)
+            .map_err(|cause| Code::LimitReached.because(format!("{cause}; ask for fewer, or for a preemptible job")))?;
         self.check_time_limit(limited_owner(record), record.time_limit)
     }
 
@@ -100,7 +105,7 @@ impl NodeState {
     ) -> Result<(), Refusal> {
         match owner.and_then(|owner| self.policy.max_time_of(owner)).zip(asked) {
             Some((most, asked)) if asked > most => Err(Code::LimitReached.because(format!(
-                "the time limit is {}, and users.max_seconds allows {}",
+                "the time limit would be {}, and users.max_seconds allows at most {}",
                 words::duration(asked),
                 words::duration(most)
             ))),
@@ -115,8 +120,9 @@ impl NodeState {
     }
 
     pub(in crate::ledger) fn check_room_to_wait(&self, record: &Record) -> Result<(), Refusal> {
-        let detail =
-            || format!("the queue is full: {MAX_WAITING} allocations may wait, and {MAX_WAITING_PER_USER} of one user");
+        let detail = || {
+            format!("the queue is full: {MAX_WAITING} jobs may wait, and {MAX_WAITING_PER_USER} of one user; try later")
+        };
         if self.room_to_wait(limited_owner(record)) > 0 { Ok(()) } else { Err(Code::LimitReached.because(detail())) }
     }
 }

@@ -28,8 +28,10 @@ impl Ledger {
         });
         if matches!(outcome, Ok((_, true))) {
             self.queue_may_move = true;
-            self.effects
-                .push(Effect::Publish(Notice::Info(None, format!("{} changes the reservation {id}", caller.owner))));
+            self.effects.push(Effect::Publish(Notice::Info(
+                None,
+                format!("{} changes the reservation {id}", caller.owner.in_words()),
+            )));
         }
         self.reply(
             ticket,
@@ -47,24 +49,28 @@ impl Ledger {
         match all.get(id) {
             Some(old) if old.request == new.request => return Ok((old.clone(), false)),
             Some(_) => {
-                return Err(Code::IdInUse.because(format!("the reservation {id} exists, and is a different one")));
+                return Err(Code::IdInUse.because(format!(
+                    "the reservation {id} exists already, with other values; remove it first, or choose another name"
+                )));
             }
             None => {}
         }
         let (from, until) = (new.request.from.unwrap_or(now), new.request.until);
         if now.duration_since(from) > CLOCK_SLACK || until <= now {
-            let (name, at) = if until <= now { ("until", until) } else { ("from", from) };
-            return Err(
-                Code::InvalidRequest.because(format!("{name} is {at:.0}, which is in the past; it is {now:.0} now"))
-            );
+            let (verb, at) = if until <= now { ("end", until) } else { ("begin", from) };
+            let [at, now] = [at, now].map(words::time);
+            return Err(Code::InvalidRequest
+                .because(format!("the reservation would {verb} at {at}, which is in the past; it is {now} now")));
         }
         if until <= from {
-            return Err(
-                Code::InvalidRequest.because(format!("until is {until:.0}, which is not after from, {from:.0}"))
-            );
+            let [from, until] = [from, until].map(words::time);
+            return Err(Code::InvalidRequest
+                .because(format!("the reservation would end at {until}, which is not after its start at {from}")));
         }
         if all.len() >= MAX_RESERVATIONS {
-            return Err(Code::LimitReached.because(format!("a node may have {MAX_RESERVATIONS} reservations")));
+            return Err(Code::LimitReached.because(format!(
+                "this host has {MAX_RESERVATIONS} reservations, which is the limit; remove one first"
+            )));
         }
         if !self.storage.is_working {
             return Err(crate::ledger::unavailable("a reservation could not be kept; see the node's warnings"));
@@ -96,7 +102,11 @@ impl NodeState {
             None => {
                 let (mut offered, count) = (self.offered(), new.request.gpu_count.unwrap_or(0) as usize);
                 if count > offered.len() {
-                    let detail = format!("gpu_count is {count}, and the node offers {}", words::gpus(offered.len()));
+                    let detail = format!(
+                        "the reservation is for {}, and this host has only {}",
+                        words::gpus(count),
+                        offered.len()
+                    );
                     return Err(Code::Unsatisfiable.because(detail));
                 }
                 let lead = new.from.duration_since(now.wall).try_into().unwrap_or_default();
@@ -112,7 +122,8 @@ impl NodeState {
             }
         };
         if let Some((id, other)) = gpus.iter().find_map(clash) {
-            return Err(Code::InsufficientGpus.because(format!("it overlaps {}", describe(id, other))));
+            return Err(Code::InsufficientGpus
+                .because(format!("it overlaps {}; choose other GPUs or another time", describe(id, other))));
         }
         gpus.sort_by_key(|id| self.inventory.gpus.iter().position(|known| known.gpu.id == *id));
         Ok(gpus)
@@ -140,8 +151,9 @@ impl NodeState {
 fn describe(id: &AllocationId, Reservation { request, gpus, from, .. }: &Reservation) -> String {
     let reason = request.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
     format!(
-        "the reservation {id}{reason}, which has {} from {from:.0} until {:.0}",
+        "the reservation {id}{reason}, which has {} from {} until {}",
         words::gpus(gpus.len()),
-        request.until
+        words::time(*from),
+        words::time(request.until)
     )
 }

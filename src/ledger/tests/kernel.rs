@@ -152,7 +152,8 @@ impl Kernel {
             };
             Some((gpu.id.clone(), reading))
         };
-        let details = |process: &Process| ProcessDetails { user: None, cgroups: vec![process.cgroup.clone()] };
+        let details =
+            |process: &Process| ProcessDetails { cgroups: vec![process.cgroup.clone()], ..Default::default() };
         let processes = self.processes.iter().filter(|(_, process)| !process.open.is_empty());
         DriverReport {
             readings: gpus.iter().filter_map(reading).collect(),

@@ -24,7 +24,7 @@ pub(super) fn exec(order: &Order, default_workdir: &Path) -> Result<Infallible> 
         setgroups(&Vec::from_iter(user.groups.iter().copied().map(Gid::from_raw)))?;
         setgid(user.gid.into())?;
     }
-    setuid(user.uid.into()).with_context(|| format!("cannot become {}", user.name))?;
+    setuid(user.uid.into()).with_context(|| format!("cannot switch to the user {}", user.name))?;
     // What a login would give it, in place of what the agent has.
     setsid()?;
     SigSet::empty().thread_set_mask()?;
@@ -39,7 +39,8 @@ pub(super) fn exec(order: &Order, default_workdir: &Path) -> Result<Infallible> 
     let workdir = launch.workdir.as_ref().map_or(default_workdir, Path::new);
     std::env::set_current_dir(workdir).with_context(|| format!("{} cannot enter {}", user.name, workdir.display()))?;
     for (name, source) in &launch.files {
-        stage(Path::new(name), source).with_context(|| format!("{} cannot stage {name:?}", user.name))?;
+        stage(Path::new(name), source)
+            .with_context(|| format!("{} cannot put {name:?} into the working folder", user.name))?;
     }
     if let Some(path) = &launch.output {
         // Opening a FIFO would otherwise wait for a reader.

@@ -89,7 +89,9 @@ impl Supervisor {
     pub(crate) async fn order(mut self, order: &Order) -> Result<Outcome> {
         let text = serde_json::to_vec(order)?;
         // Half an order starts nothing, so running out of patience here is a failure.
-        tokio::time::timeout(PATIENCE, self.line.write_all(&text)).await.context("the supervisor takes no order")??;
+        tokio::time::timeout(PATIENCE, self.line.write_all(&text))
+            .await
+            .context("the supervisor does not read the command to start")??;
         self.line.shutdown().await?;
         let exchange = async {
             let mut answer = Vec::new();

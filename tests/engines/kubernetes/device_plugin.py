@@ -8,7 +8,7 @@ from pathlib import Path
 import host
 from cluster import KUBELET_DIR, NODE, Pod, container, greedy, until_offered
 from host import SHARED_MINOR, kill, start, until, until_logged, write
-from jobs import MANIFESTS, Run, ledger, refusal
+from jobs import MANIFESTS, Run, ledger, refusal, run_example
 from testhost import SCRATCH, output
 
 REGISTERED = "registered with the kubelet"
@@ -54,7 +54,7 @@ def scenario():
     assert set(pods_hold) == {0, 2, 3}
     output("gpufence", "uncordon", "1")
     until_offered(4)
-    assert "of those that would do, 0 are free" in refusal("run", "--no-wait", "--gpu=2", "--", "true")
+    assert "GPU 2 is in use" in refusal("run", "--no-wait", "--gpu=2", "--", "true")
     yield "the pods' GPUs are in the ledger, and `run` cannot have them"
 
     job = Run("last")
@@ -100,7 +100,7 @@ def scenario():
     yield "a finished pod's GPU goes to the waiting `run`, and that of a deleted pod that still runs stays taken"
 
     output("gpufence", "release", pods_hold[2])
-    assert "0 are free" in refusal("run", "--no-wait", "--gpu=2", "--", "true")
+    assert " is in use" in refusal("run", "--no-wait", "--gpu=2", "--", "true")
     assert (two.gpus(), two.gpus("helper")) == ({2, 3}, {2, 3})
     yield "releasing a running pod's allocation frees nothing, and leaves its fence"
 
@@ -138,9 +138,7 @@ def scenario():
 
     held = ledger()[0]
     two.delete()
-    output("kubectl", "apply", "--validate=strict", "-f", MANIFESTS / "pod.yaml")
-    output("kubectl", "wait", "--for=jsonpath={.status.phase}=Succeeded", "pod/two-gpus", "--timeout=5m")
-    assert output("kubectl", "logs", "two-gpus") == "2,3"
+    assert run_example("two-gpus") == "2,3"
     yield "the example pod runs"
 
     until("only one GPU is taken", lambda: ledger() == {0: held})

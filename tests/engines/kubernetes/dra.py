@@ -7,7 +7,7 @@ import signal
 
 from cluster import KUBELET_DIR, NODE, Pod, container, greedy
 from host import SHARED_MINOR, kill, start, until, write
-from jobs import MANIFESTS, Run, SlurmJob, ask, ledger, refusal
+from jobs import MANIFESTS, Run, SlurmJob, ask, ledger, refusal, run_example
 from testhost import output, run
 
 DRIVER = "gpufence.local"
@@ -76,9 +76,7 @@ def scenario():
 
     output("gpufence", "cordon", "1")
     until_published(0, 2, 3)
-    apply((MANIFESTS / "dra-pod.yaml").read_text())
-    output("kubectl", "wait", "--for=jsonpath={.status.phase}=Succeeded", "pod/linked-pair", "--timeout=100s")
-    assert output("kubectl", "logs", "linked-pair") == "2,3"
+    assert run_example("linked-pair") == "2,3"
     until("the ledger is empty", lambda: ledger() == {})
     yield "a cordoned GPU leaves the slice, the example pod gets the other linked pair, and its end frees them"
 
@@ -139,7 +137,7 @@ def scenario():
     yield "two pods share a claim behind one fence, and the second keeps it when the first goes"
 
     output("gpufence", "release", ledger()[0])
-    assert "0 are free" in refusal("run", "--no-wait", "--gpu=0", "--", "true")
+    assert " is in use" in refusal("run", "--no-wait", "--gpu=0", "--", "true")
     assert (twin.gpus(), twin.gpus("first")) == ({0}, {0})
     twin.delete()
     until("GPU 0 is free", lambda: 0 not in ledger())

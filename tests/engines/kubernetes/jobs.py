@@ -5,16 +5,22 @@ import re
 import subprocess
 from pathlib import Path
 
+from guide import PROJECT, blocks
 from host import until
 from testhost import SCRATCH, output, run, start_slurm, write
 
-PROJECT = Path(__file__).parents[3]
 MANIFESTS = PROJECT / "integrations/kubernetes"
 
 
 def ask(path):
     curl = ["curl", "--fail", "--silent", "--unix-socket", "/run/gpufence/api.sock", f"http://localhost/v1/{path}"]
     return json.loads(output(*curl))
+
+
+def run_example(pod):
+    """Runs the manual's commands for this pod, after the one that starts the plugin. Gives the pod's log."""
+    (block,) = [block for block in blocks("docs/kubernetes.md") if f"pod/{pod} " in block.text]
+    return output("sh", "-ec", block.text.split("\n", 1)[1], cwd=PROJECT).splitlines()[-1]
 
 
 def ledger():

@@ -1,16 +1,31 @@
-// Keeps the page connected, asks for a token where it needs one, and draws what has changed.
+// Keeps the page connected, takes the reader's choices, and draws what has changed.
 
 /** @import {State} from "./agent.js" */
-import { follow, pause, Unauthenticated } from "./agent.js";
-import { fill, make, part } from "./draw.js";
-import { drawGpus, drawLinks } from "./gpus.js";
-import { drawQueue, queueOf } from "./queue.js";
-import { drawTimeline, offerPeriods } from "./timeline.js";
+import { choices, follow, pause, pollSoon, Unauthenticated } from "./agent.js";
+import { drawDetails } from "./details.js";
+import { fill, make, part } from "./dom.js";
+import { drawGpus } from "./gpus.js";
+import { drawLinks } from "./links.js";
+import { askForToken, signOut, token } from "./login.js";
+import { drawNode, titleOf } from "./node.js";
+import { drawQueue, drawReservations } from "./queue.js";
+import { drawEnded, drawTimeline } from "./timeline.js";
+import { drawUsage } from "./usage.js";
 
-const TOKEN = "gpufence-token";
 const RETRY_MS = 1000;
 /** A burst of events is drawn once. */
 const SETTLE_MS = 100;
+const SECTIONS = [
+  drawNode,
+  drawGpus,
+  drawQueue,
+  drawReservations,
+  drawLinks,
+  drawTimeline,
+  drawEnded,
+  drawUsage,
+  drawDetails,
+];
 
 /** @type {State | undefined} */
 let latest;
@@ -19,77 +34,56 @@ let isDue = false;
 /** @param {State} state */
 function changed(state) {
   latest = state;
-  showConnection("good", "live");
+  showConnection(true);
   if (!isDue) setTimeout(draw, SETTLE_MS);
   isDue = true;
 }
 
 function draw() {
   isDue = false;
-  if (!latest) return;
-  part("board").hidden = false;
-  for (const section of [drawNode, drawGpus, drawQueue, drawLinks, drawTimeline]) section(latest);
+  if (!latest || !part("board")) return;
+  [part("board").hidden, part("sign-out").hidden] = [false, !token()];
+  for (const section of SECTIONS) section(latest);
 }
 
-/** @param {State} state */
-function drawNode(state) {
-  const { node, gpus } = state;
-  const free = gpus.filter((gpu) => gpu.available).length;
-  document.title = `${node.name}: ${free} of ${gpus.length} GPUs free`;
-  part("name").textContent = node.name;
-  const fence = node.enforcing
-    ? make("span.badge.good", `fenced by cgroup ${node.cgroup_version}`)
-    : make("span.badge.bad", "not fenced");
-  fill("badges", node.cordoned ? [fence, make("span.badge.notable", "cordoned")] : [fence]);
-  const counts = {
-    Free: free,
-    Held: gpus.filter((gpu) => gpu.allocations.length > 0).length,
-    "Held but idle": gpus.filter((gpu) => gpu.idle_since).length,
-    Withheld: gpus.filter((gpu) => gpu.withheld.length > 0).length,
-    Waiting: queueOf(state).length,
-  };
-  fill(
-    "summary",
-    Object.entries(counts).map(([name, count]) => make("div", make("dt.muted", name), make("dd", String(count)))),
-  );
-  fill(
-    "warnings",
-    node.warnings.map(({ detail }) => make("li", detail)),
-  );
+/** @param {boolean} isLive */
+function showConnection(isLive) {
+  if (!part("board")) return;
+  const away = latest ? "stale: the agent does not answer" : "the agent does not answer";
+  fill("connection", [isLive ? make("span.good", "live") : make("span.bad", away)]);
+  part("board").classList.toggle("stale", !isLive);
+  if (latest) document.title = `${isLive ? "" : "Stale: "}${titleOf(latest)}`;
 }
 
-/** @type {(tone: string, text: string) => void} */
-function showConnection(tone, text) {
-  fill("connection", [make(`span.${tone}`, text)]);
-  part("board").classList.toggle("stale", tone !== "good");
+/** @param {Partial<typeof choices>} chosen */
+function choose(chosen) {
+  Object.assign(choices, chosen);
+  draw();
+  pollSoon();
 }
 
-async function askForToken() {
-  const [form, input] = [part("login"), /** @type {HTMLInputElement} */ (part("token"))];
-  part("refusal").textContent = sessionStorage.getItem(TOKEN) ? "The agent does not know that token." : "";
-  sessionStorage.removeItem(TOKEN);
-  latest = undefined;
-  fill("connection", []);
-  [part("board").hidden, form.hidden] = [true, false];
-  input.focus();
-  await new Promise((resolve) => form.addEventListener("submit", resolve, { once: true }));
-  sessionStorage.setItem(TOKEN, input.value.trim());
-  [input.value, form.hidden] = ["", true];
-}
-
+document.addEventListener("click", ({ target }) => {
+  const { choice, value } = /** @type {Element} */ (target).closest("button")?.dataset ?? {};
+  // The dialog shows one job or one GPU.
+  if (choice) choose({ ...(choice === "gpu" && { job: "" }), [choice]: value });
+});
+part("details").addEventListener("close", () => choose({ job: "", gpu: "" }));
+part("close").addEventListener("click", () => choose({ job: "", gpu: "" }));
+part("sign-out").addEventListener("click", signOut);
 part("login").addEventListener("submit", (event) => event.preventDefault());
-offerPeriods(draw);
+
 for (;;) {
-  // A browser has six connections to a host, so a tab in the background must not keep one.
-  while (document.hidden) await pause(RETRY_MS / 4);
   const session = new AbortController();
   document.addEventListener("visibilitychange", () => session.abort(), { signal: session.signal });
-  const error = await follow(sessionStorage.getItem(TOKEN), session.signal, changed).catch((error) => error);
+  const listener = { changed, silent: () => showConnection(false) };
+  const error = await follow(token(), session.signal, listener).catch((error) => error);
+  const hasFailed = error && !session.signal.aborted;
   session.abort();
   if (error instanceof Unauthenticated) {
-    await askForToken();
+    fill("connection", []);
+    await askForToken(latest !== undefined);
   } else {
-    showConnection("bad", "reconnecting");
+    if (hasFailed) showConnection(false);
     await pause(RETRY_MS);
   }
 }

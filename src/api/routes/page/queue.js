@@ -1,47 +1,51 @@
-// The allocations that wait.
+// The jobs that wait, and the reservations.
 
-/** @import {Allocation, State, Wish} from "./agent.js" */
-import { now } from "./agent.js";
-import { badgeOf, fill, gib, labelsOf, make, span, titled } from "./draw.js";
-
-const MOST_SHOWN = 50;
-
-/** @param {State} state */
-export const queueOf = ({ live }) => [...live.values()].filter((one) => one.state === "queued");
+/** @import {Job, Reservation, State} from "./agent.js" */
+import { choices, now, QUEUE_PAGE } from "./agent.js";
+import { button, fill, folded, make, part, row, table } from "./dom.js";
+import { headingOf, wants } from "./jobs.js";
+import { duration, sentence, time } from "./words.js";
 
 /** @param {State} state */
-export function drawQueue(state) {
-  const queue = queueOf(state);
-  if (queue.length === 0) return fill("queue", [make("p.muted", "Nobody is waiting.")]);
-  const header = make("tr", ...["#", "Allocation", "Wants", "Waited"].map((title) => make("th", title)));
-  const table = make("table", make("thead", header), make("tbody", ...queue.slice(0, MOST_SHOWN).map(row)));
-  const hidden = queue.length - MOST_SHOWN;
-  fill("queue", hidden > 0 ? [table, make("p.muted", `and ${hidden} more`)] : [table]);
-}
-
-/** @type {(allocation: Allocation, ahead: number) => HTMLElement} */
-function row(allocation, ahead) {
-  const labels = labelsOf(allocation);
-  return make(
-    "tr",
-    make("td.muted", String(ahead + 1)),
-    make(
-      "td",
-      titled(make("div", badgeOf(allocation), " ", make("span.id", allocation.id)), allocation.id),
-      labels && titled(make("div.muted.labels", labels), labels),
-    ),
-    make("td", wants(allocation.request)),
-    make("td", span(now() - Date.parse(allocation.created_at))),
+export function drawQueue({ queue: { first, waiting } }) {
+  if (waiting === 0) return fill("queue", [make("p.muted", "No job is waiting.")]);
+  const [offset, shown] = [Number(choices.offset), first.map((job) => job.queue_position)];
+  /** @type {(text: string, to: number) => HTMLElement} */
+  const turn = (text, to) =>
+    button(text, "offset", to, { "data-key": text, ...((to < 0 || to >= waiting) && { disabled: "" }) });
+  const pages = make(
+    "div.pages",
+    turn("Previous", offset - QUEUE_PAGE),
+    make("span.muted", shown.length > 0 && `${shown[0]} to ${shown.at(-1)} of ${waiting}`),
+    turn("Next", offset + QUEUE_PAGE),
   );
+  fill("queue", [table(["#", "Job", "Wants", "Why it waits"], first.map(waitingRow)), waiting > QUEUE_PAGE && pages]);
 }
 
-/** @param {Wish} wish */
-function wants({ gpu_count, gpu_ids, model, min_gpu_memory_mib, share_mib }) {
-  const parts = [
-    gpu_ids ? `GPU ${gpu_ids.join(", ")}` : `${gpu_count} ${gpu_count === 1 ? "GPU" : "GPUs"}`,
-    model,
-    min_gpu_memory_mib && `at least ${gib(min_gpu_memory_mib)} GiB`,
-    share_mib && `${gib(share_mib)} GiB share`,
-  ];
-  return parts.filter(Boolean).join(" · ");
+/** @param {Job} job */
+function waitingRow(job) {
+  const waited = make("p.muted", `Has waited ${duration(now() - Date.parse(job.created_at))}.`);
+  const why = [folded("why", sentence(job.waiting?.detail ?? "It is starting")), make("p.start", startOf(job))];
+  return row(job.id, String(job.queue_position), headingOf(job), wants(job.request), [...why, waited]);
+}
+
+/** @param {Job} job */
+export const startOf = ({ estimated_start: at }) =>
+  at ? `Starts by ${time(at)} (in ${duration(Date.parse(at) - now())}), going by the time limits.` : "";
+
+/** @param {State} state */
+export function drawReservations({ reservations, gpus }) {
+  /** @param {Reservation} reservation */
+  const reservationRow = ({ id, gpu_ids, from, until, users, groups, reason, in_the_way }) => {
+    const indexes = gpus.filter((gpu) => gpu_ids.includes(gpu.id)).map((gpu) => gpu.index);
+    const whom = [...users, ...groups.map((group) => `the group ${group}`)].join(", ") || "maintenance";
+    const late = in_the_way.length > 0 && folded("late.muted", `May still run then: ${in_the_way.join(", ")}`);
+    const when = `${Date.parse(from) <= now() ? "Now" : time(from)} until ${time(until)}`;
+    return row(id, [make("span.id", id), reason && folded("why.muted", reason)], indexes.join(", "), whom, [
+      when,
+      late,
+    ]);
+  };
+  part("reserved").hidden = reservations.length === 0;
+  fill("reservations", [table(["Reservation", "GPUs", "For", "When"], reservations.map(reservationRow))]);
 }

@@ -221,5 +221,5 @@ fn a_job_whose_gpu_has_been_taken_out_says_so() {
     world.ask(root(), "job", Request { queue: true, ..named("1") }).unwrap();
     world.cordon(Some("1"), false);
     let waiting = Forecast::new(world.ledger.node(), world.now).waiting(world.ledger.node(), world.record("job"));
-    assert!(waiting.detail.contains("GPU-1, which the node no longer has"), "{waiting:?}");
+    assert!(waiting.detail.contains("GPU-1, which this host no longer has"), "{waiting:?}");
 }
