@@ -110,7 +110,7 @@ def scenario():
     check_all_three()
     yield "a pod, a Slurm job and `run` each open only their own GPUs, also when privileged, and `status` names all"
 
-    late = pod("late", claim("third", 0))
+    late = pod("pending", claim("third", 0))
     late.until_unschedulable("cannot allocate all claims")
     for daemon in ["agent", "driver", "kubelet"]:
         if daemon == "driver":
@@ -132,7 +132,7 @@ def scenario():
     twin = pod("twin", "third", before=[greedy("first")])
     assert (twin.gpus(), twin.gpus("first")) == ({0}, {0})
     late.delete()
-    until("only one pod has the claim", lambda: "late" not in output("kubectl", "get", "pods"))
+    until("only one pod has the claim", lambda: "pending" not in output("kubectl", "get", "pods"))
     assert twin.gpus() == {0} and 0 in ledger()
     yield "two pods share a claim behind one fence, and the second keeps it when the first goes"
 
