@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use super::Agent;
 use crate::fence::Action;
 use crate::ledger::NodeState;
-use crate::model::{HardLimit, Record};
+use crate::model::{HardLimit, Record, words};
 
 /// Compares them with the share, and unless `action` is only to check, sets them and reads them back. True if one
 /// differed. It may wait for NVML.
@@ -25,8 +25,8 @@ pub(super) fn limit(agent: &Agent, node: &NodeState, record: &Record, action: Ac
                 }
             }
         };
-        differed |=
-            limit_one().with_context(|| format!("cannot limit {} to {mib} MiB on GPU {}", record.id, grant.index))?;
+        differed |= limit_one()
+            .with_context(|| format!("cannot limit {} to {} on GPU {}", record.id, words::size(mib), grant.index))?;
     }
     Ok(differed)
 }

@@ -17,7 +17,7 @@ use super::access::Peer;
 use super::connections::Slot;
 use super::listen::PATIENCE;
 use crate::agent::{Agent, Caller};
-use crate::model::{Code, Refusal};
+use crate::model::{Code, Refusal, words};
 
 const MAX_BODY_BYTES: usize = 1 << 20;
 const MAX_DROPPED_BYTES: usize = 64 << 20;
@@ -114,7 +114,7 @@ fn parse_strictly<'de, T: DeserializeOwned>(input: impl Deserializer<'de>) -> Re
     let value = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(input, &mut note));
     match unknown {
         Some(name) => Err(invalid(format!("unknown field {name:?}"))),
-        None => value.map_err(invalid),
+        None => value.map_err(|error| invalid(words::without_rust_types(&error.to_string()))),
     }
 }
 

@@ -1,5 +1,6 @@
 //! The flags that make up a request.
 
+use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -15,7 +16,7 @@ const LEAST_USEFUL_SHARE_MIB: u64 = 128;
 #[command(next_help_heading = "What the job needs")]
 pub(super) struct RequestFlags {
     /// How many GPUs [default: 1]
-    #[arg(short, long, value_name = "N")]
+    #[arg(short, long, value_name = "N", value_parser = whole_number::<u32>)]
     gpus: Option<u32>,
     /// Exactly this GPU: an id or its first 8 hex digits, an index, PCI address, major:minor or /dev path. May repeat
     #[arg(long, value_name = "GPU", conflicts_with = "gpus", value_delimiter = ',')]
@@ -45,7 +46,7 @@ pub(super) struct RequestFlags {
     #[arg(long)]
     name: Option<String>,
     /// From -1000 to 1000; higher goes first. A user can only lower it [default: 0]
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = whole_number::<i32>)]
     priority: Option<i32>,
     /// Use free GPUs even beyond your limit. The job is ended when an ordinary job needs them
     #[arg(long)]
@@ -100,8 +101,12 @@ pub(super) fn seconds(text: &str) -> Result<u64> {
     Ok(span.as_secs().saturating_add((span.subsec_nanos() > 0).into()))
 }
 
+fn whole_number<T: FromStr>(text: &str) -> Result<T> {
+    text.parse().ok().context("write a whole number of a few digits, as in 2")
+}
+
 fn cpus(text: &str) -> Result<f64> {
-    let cpus: f64 = text.parse()?;
+    let cpus: f64 = text.parse().context("write a number, as in 4 or 0.5")?;
     // JSON would carry these as null, which means no limit.
     ensure!(cpus.is_finite(), "it is not a number");
     Ok(cpus)

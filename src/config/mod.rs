@@ -13,6 +13,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use toml::de::{DeTable, DeValue};
 
+use crate::model::words;
 pub(crate) use sections::{ApiClient, Cgroups, Config, Gpus, Limit, Scheduler, Tls};
 pub(crate) use values::{CgroupName, DeclaredGpu, IdleAction, QueueOrder, TokenDigest, VersionChoice};
 
@@ -34,8 +35,9 @@ impl Config {
             let key = if key == "." { String::new() } else { format!("{key}: ") };
             anyhow!("{}, line {line}: {key}{cause}", file.display())
         };
-        let syntax =
-            |error: &toml::de::Error, key: &str| fault(error.span().map(|span| span.start), key, error.message());
+        let syntax = |error: &toml::de::Error, key: &str| {
+            fault(error.span().map(|span| span.start), key, &words::without_rust_types(error.message()))
+        };
         let table = toml::Deserializer::parse(text).map_err(|error| syntax(&error, "."))?;
         let config: Self = serde_path_to_error::deserialize(table)
             .map_err(|error| syntax(error.inner(), &error.path().to_string()))?;

@@ -9,7 +9,7 @@ use super::layer::{Layer, put};
 use super::mounts::Mounts;
 use super::v1::controllers::Limit;
 use crate::config::Cgroups;
-use crate::model::{Cgroup, CgroupVersion, Request, Warning};
+use crate::model::{Cgroup, CgroupVersion, Request, Warning, words};
 
 const PERIOD_US: u64 = 100_000;
 /// The kernel's bounds.
@@ -99,7 +99,7 @@ impl Limits {
             } else {
                 Layer::of(cgroup).set_limit(folder, Limit::MemoryBytes(mib << 20))
             };
-            written.with_context(|| format!("cannot limit {} to {mib} MiB", folder.display()))?;
+            written.with_context(|| format!("cannot limit {} to {}", folder.display(), words::size(mib)))?;
             // On older kernels a v1 limit need not reach the cgroups below, such as a container's.
             let reach = folder.join("memory.use_hierarchy");
             if fs::read_to_string(&reach).is_ok_and(|text| text.trim() == "0") {

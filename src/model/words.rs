@@ -43,3 +43,24 @@ pub(crate) fn sizes_apart(one: u64, other: u64) -> [String; 2] {
 pub(crate) fn time(moment: Timestamp) -> String {
     moment.strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
 }
+
+/// serde's complaint about a value, with words in place of the Rust type that it expected.
+pub(crate) fn without_rust_types(complaint: &str) -> String {
+    let Some((found, expected)) = complaint.rsplit_once(", expected ") else { return complaint.into() };
+    // serde_json adds where it was.
+    let (name, place) = expected.split_at(expected.find(" at line ").unwrap_or(expected.len()));
+    let plain = match name {
+        "u8" => "a whole number from 0 to 255",
+        "u16" => "a whole number from 0 to 65535",
+        "u32" => "a whole number from 0 to 4294967295",
+        "u64" | "usize" => "a whole number, 0 or more",
+        "i32" | "i64" => "a whole number",
+        "f64" => "a number",
+        "a boolean" => "true or false",
+        "a sequence" => "a list in [ ]",
+        _ if name.starts_with("a nonzero ") => "a whole number above 0",
+        _ if name.starts_with("struct ") || name == "a map" => "a table of names and values",
+        _ => name,
+    };
+    format!("{found}, expected {plain}{place}")
+}

@@ -67,7 +67,8 @@ fn run_transcript(transcript: ExpectFile) {
         text += &format!("{line}\n{}", without_what_varies(&String::from_utf8(printed).unwrap()));
     }
     transcript.assert_eq(&text);
-    let debug_output = Regex::new(r"Some\(|\bNone\b|\bErr\(|=V[12]\b|\w \{ \w+: ").unwrap();
+    let debug_output =
+        Regex::new(r"Some\(|\bNone\b|\bErr\(|expected (usize|[uif]\d|struct)|=V[12]\b|\w \{ \w+: ").unwrap();
     assert!(!debug_output.is_match(&text) && !debug_output.is_match(&host.log()), "{}", host.log());
 }
 
