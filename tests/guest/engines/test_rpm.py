@@ -45,5 +45,6 @@ def test_removing_it_lifts_the_guard_and_keeps_only_settings_and_records(install
     host.run(f"{RPM} --erase gpufence")
     assert host.run(login(PROBE)) == only(0, 1, 2, 3)
     left = host.run("find /etc /run /usr /var/lib /sys/fs/cgroup -name '*gpufence*' -not -path '/run/systemd/*'")
-    assert set(left.split()) - {"/etc/slurm/gpufence"} == {"/etc/gpufence", "/var/lib/gpufence"}
+    of_other_tests = {"/etc/slurm/gpufence", "/var/lib/kubelet/device-plugins/gpufence.sock"}
+    assert set(left.split()) - of_other_tests == {"/etc/gpufence", "/var/lib/gpufence"}
     assert host.run("ls /etc/gpufence") == "config.toml.rpmsave"

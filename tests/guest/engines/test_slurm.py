@@ -69,7 +69,8 @@ def allocations(host):
 def test_a_job_opens_only_its_gpus_and_gives_them_back(node):
     assert as_bob(node, f"srun --quiet --gres=gpu:2 {TASK}") == f"cuda=0,1 {only(1, 2)}"
     wait_for("the Epilog", lambda: not allocations(node))
-    assert node.run("find /sys/fs/cgroup/system.slice/*slurmstepd.scope -name 'job_*'") == ""
+    # The Epilog removes them after the release.
+    wait_for("its cgroups to go", lambda: not node.run("find /sys/fs/cgroup/system.slice/*slurmstepd.scope -name 'job_*'"))
 
 
 def test_a_job_without_gpus_opens_none(node):
