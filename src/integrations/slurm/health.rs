@@ -20,7 +20,7 @@ impl Node {
         }
         let running = cluster::jobs_on(&self.name)?;
         for (_, allocation) in allocations.iter().filter(|(job, _)| !running.contains(job)) {
-            self.release(allocation)?;
+            self.release(allocation, ENDING)?;
         }
         notes.into_iter().filter(|job| !running.contains(job)).for_each(|job| note::remove(&self.name, job));
         Ok(())

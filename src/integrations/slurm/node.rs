@@ -49,24 +49,24 @@ impl Node {
     pub(super) fn end(&self, job: u32) -> Result<()> {
         note::remove(&self.name, job);
         for (_, allocation) in self.jobs()?.iter().filter(|(theirs, _)| *theirs == job) {
-            if !self.release(allocation)? {
-                self.client.wait(&allocation.id, State::Released, LINGERING)?;
-            }
+            self.release(allocation, LINGERING)?;
         }
         Ok(())
     }
 
-    /// True if its GPUs are free.
-    pub(super) fn release(&self, allocation: &Allocation) -> Result<bool> {
+    /// Releases an allocation, and gives its last processes `patience` to go.
+    pub(super) fn release(&self, allocation: &Allocation, patience: Duration) -> Result<()> {
         let folders = allocation
             .cgroup
             .iter()
             .flat_map(|own| own.attached.iter().filter_map(move |name| host::folder_of(name.as_ref(), own).ok()));
         let folders: Vec<PathBuf> = folders.collect();
-        let is_released = self.client.release(&allocation.id, Release::default())?.state == State::Released;
+        if self.client.release(&allocation.id, Release::default())?.state != State::Released {
+            self.client.wait(&allocation.id, State::Released, patience)?;
+        }
         // Slurm removes a job's cgroup only if a step ran in it. The kernel refuses while it is in use.
-        folders.iter().filter(|_| is_released).for_each(|folder| drop(fs::remove_dir(folder)));
-        Ok(is_released)
+        folders.iter().for_each(|folder| drop(fs::remove_dir(folder)));
+        Ok(())
     }
 
     fn allocate(&self, job: &Job) -> Result<Allocation> {

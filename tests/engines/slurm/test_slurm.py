@@ -6,7 +6,9 @@ Slurm refuses v2 on a kernel that has v1 hierarchies too, whatever is mounted.
 import os
 import re
 import shutil
+import subprocess
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from testhost import PROBE, SCRATCH, Agent, eventually, install, main, output, run, slurm_state, start_slurm, write
@@ -142,6 +144,19 @@ class Slurm(unittest.TestCase):
             self.assertEqual(srun("-wb", "--gres=gpu:2", "probe").stdout, "b cuda=0,1 opens=45\n")
         os.unlink("/run/skip-health-check")
         eventually("the health check", lambda: not held("b") and not os.listdir("/run/gpufence-slurm"))
+
+    def test_the_epilog_removes_a_cgroup_that_a_process_lingered_in(self):
+        self.switch_on("skip-health-check")
+        job = {"SLURM_JOB_ID": "99999", "SLURM_JOB_UID": "65534", "SLURM_JOB_GPUS": "0"}
+        hook("prolog", "a", **job)
+        cgroup = Path("/sys/fs/cgroup/devices/slurm_a/uid_65534/job_99999")
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as lingering, ThreadPoolExecutor() as pool:
+            (cgroup / "cgroup.procs").write_text(str(lingering.pid))
+            epilog = pool.submit(hook, "epilog", "a", **job)
+            eventually("the release", lambda: [one["state"] for one in agents["a"].allocations()] == ["releasing"])
+            lingering.communicate()
+            epilog.result()
+        self.assertEqual((held("a"), cgroup.exists()), ([], False))
 
     def test_a_withheld_gpu_drains_the_node_until_it_is_back(self):
         agents["a"].cli("cordon", "0")
