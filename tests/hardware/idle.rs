@@ -45,7 +45,9 @@ fn a_jobs_figures_reach_show_usage_and_the_metrics_and_outlive_its_record() {
     let stats = host.release("job")["stats"].clone();
     assert_eq!((&stats["energy_joules"], &stats["peak_gpu_memory_mib"]), (&json!(7200.0), &json!(3000)));
     let shown = host.cli(&["show", "job"]).1;
-    assert!(["2.0 Wh", "at most 2.9 GiB of 80 GiB", "--share 4g"].iter().all(|text| shown.contains(text)), "{shown}");
+    for text in ["2.0 Wh", "at most 2.9 GiB of 80 GiB", "--share 4g", "GPU time. A share of a GPU may do"] {
+        assert!(shown.contains(text), "{shown}");
+    }
 
     host.set(json!({"retention_seconds": 1})).restart();
     eventually("the record to be dropped", || host.call("GET", "/v1/allocations/job", Value::Null).0 == 404);
