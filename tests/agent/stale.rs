@@ -37,13 +37,13 @@ fn old_logs_follow_a_moved_state_folder(mut host: Host) {
 }
 
 fn a_running_command_follows_a_moved_state_folder(mut host: Host) {
-    launch(&mut host, r#"echo before; until [ -e "$0" ]; do sleep 0.05; done; echo after; exit 3"#);
+    launch(&mut host, r#"echo before; until [ -e "$0" ]; do sleep 0.05; done; echo after; echo new >&2; exit 3"#);
     eventually("the first line", || log(&host, "stdout") == "before\n");
     move_state_folder(&mut host);
     write(host.dir.join("go"), "");
     let ended = host.becomes("job", "released");
     assert_eq!((&ended["release_reason"], &ended["exit_code"]), (&json!("exited"), &json!(3)));
-    assert_eq!(log(&host, "stdout"), "before\nafter\n");
+    assert_eq!([log(&host, "stdout"), log(&host, "stderr")], ["before\nafter\n", "new\n"]);
 }
 
 /// Time itself is the input here. A restart of the lease would gain `USED` more than the stall.

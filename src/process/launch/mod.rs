@@ -6,7 +6,7 @@
 //! | File | Is |
 //! |---|---|
 //! | `exit` | Made by the one supervisor that may start the command; blank until that ends. |
-//! | `stdout`, `stderr` | The logs. |
+//! | `stdout`, `stderr` | The logs, each from its first byte. |
 //! | `work/` | The default working folder. |
 //!
 //! The folder is made before the launch is recorded, so a recorded launch without one has lost it.

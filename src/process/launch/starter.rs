@@ -97,7 +97,7 @@ fn wait_as_spare(mut to_starter: PipeWriter) -> Result<()> {
 fn next_line() -> Result<Option<UnixStream>> {
     let (mut byte, mut room) = ([0], nix::cmsg_space!(RawFd));
     let mut parts = [IoSliceMut::new(&mut byte)];
-    let message = recvmsg::<()>(io::stdin().as_raw_fd(), &mut parts, Some(&mut room), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    let message = recvmsg::<()>(libc::STDIN_FILENO, &mut parts, Some(&mut room), MsgFlags::MSG_CMSG_CLOEXEC)?;
     let Some(ControlMessageOwned::ScmRights(descriptors)) = message.cmsgs()?.next() else { return Ok(None) };
     // SAFETY: the descriptor has just arrived, so nothing else owns it.
     Ok(descriptors.first().map(|descriptor| unsafe { UnixStream::from_raw_fd(*descriptor) }))

@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, chown};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result};
@@ -25,6 +26,7 @@ const NOT_STARTED: i32 = 127;
 const CHUNK_BYTES: usize = 1 << 14;
 
 /// In a process that the starter has just forked, with every signal blocked.
+#[allow(unsafe_code)]
 pub(super) fn supervise(mut agent: UnixStream) -> Result<()> {
     agent.write_all(&std::process::id().to_be_bytes())?;
     inherited::leave_keyring();
@@ -65,7 +67,9 @@ pub(super) fn supervise(mut agent: UnixStream) -> Result<()> {
     };
     let _ = tell(Outcome::Running(Some(command.as_raw() as u32)));
     drop(agent);
-    let with_log = |(stream, output)| Log { output, file: open_log(&order.folder, stream), room: order.max_log_bytes };
+    // The logs are made when there is something to write, and so must follow a move of the state folder too.
+    let folder = std::env::set_current_dir(&order.folder).map_or(order.folder.as_path(), |()| Path::new("."));
+    let with_log = |(stream, output)| Log { output, folder, stream, file: None, room: order.max_log_bytes };
     let mut logs = Vec::from_iter([Stream::Stdout, Stream::Stderr].into_iter().zip(outputs).map(with_log));
     // Orphans come to this process, so it has children until the last descendant has ended.
     let mut has_children = true;
@@ -80,7 +84,9 @@ pub(super) fn supervise(mut agent: UnixStream) -> Result<()> {
             has_children = clear_away_children(command, |code| drop(note_exit(code)));
         }
     }
-    Ok(())
+    // The next job waits for this process to end, and the C library's exit handlers have nothing to do here.
+    // SAFETY: nothing is buffered, and the kernel closes the files.
+    unsafe { libc::_exit(0) }
 }
 
 /// Takes the status of each child that has ended. False if none is left. nix's `wait` would lose the status of one
@@ -131,19 +137,24 @@ fn start(order: &Order) -> Result<(Pid, [PipeReader; 2])> {
 }
 
 /// One of the command's outputs, and where it goes.
-struct Log {
+struct Log<'a> {
     output: PipeReader,
-    file: io::Result<File>,
+    folder: &'a Path,
+    stream: Stream,
+    file: Option<File>,
     room: u64,
 }
 
-impl Log {
+impl Log<'_> {
     /// False at its end. Past the cap, or on a full disk, output is dropped: the command is never held up or killed.
     fn copy_some(&mut self) -> bool {
         let mut buffer = [0; CHUNK_BYTES];
         let Ok(count @ 1..) = self.output.read(&mut buffer) else { return false };
         let kept = self.room.min(count as u64);
-        if self.file.as_mut().is_ok_and(|file| file.write_all(&buffer[..kept as usize]).is_ok()) {
+        if self.file.is_none() {
+            self.file = open_log(self.folder, self.stream).ok();
+        }
+        if self.file.as_mut().is_some_and(|file| file.write_all(&buffer[..kept as usize]).is_ok()) {
             self.room -= kept;
         }
         true
