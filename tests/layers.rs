@@ -1,4 +1,4 @@
-//! The imports between the folders of `src/`, held to the table in `docs/architecture.md`.
+//! The imports between the folders of `src/`, held to the table in `docs/developers/architecture.md`.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -10,7 +10,7 @@ const COMMON: [&str; 2] = ["model", "config"];
 
 /// Each row's folder and those that it is said to use, from the top.
 fn table() -> Vec<(String, BTreeSet<String>)> {
-    let page = fs::read_to_string(Path::new(PROJECT).join("docs/architecture.md")).unwrap();
+    let page = fs::read_to_string(Path::new(PROJECT).join("docs/developers/architecture.md")).unwrap();
     let lines = page.lines().skip_while(|line| !line.starts_with("| Folder in `src/`")).skip(2);
     let row = |line: &str| {
         let cells: Vec<&str> = line.split('|').collect();
@@ -58,7 +58,7 @@ fn the_table_has_every_folder_and_what_it_uses() {
     assert_eq!(BTreeSet::from_iter(folders), table().into_iter().map(|(folder, _)| folder).collect());
     for (folder, said) in table() {
         let used = &imports(&folder) - &COMMON.map(String::from).into();
-        assert_eq!(used, said, "what src/{folder} uses, and its row in docs/architecture.md");
+        assert_eq!(used, said, "what src/{folder} uses, and its row in docs/developers/architecture.md");
     }
 }
 

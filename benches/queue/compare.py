@@ -14,7 +14,7 @@ from pathlib import Path
 from subprocess import PIPE
 
 HERE = Path(__file__).resolve().parent
-TOOLS = HERE.parents[1] / "tests/engines"
+TOOLS = HERE.parents[1] / "tests/system/engines"
 ENGINES = Path(os.environ["GPUFENCE_ENGINES"])
 HANDOVERS = 100
 # A trial of the quick queues takes seconds, and varies by a third. So they take turns, and the median counts.

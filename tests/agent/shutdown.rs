@@ -1,4 +1,4 @@
-//! `gpufence shutdown`, with a stand-in for `systemctl`. `tests/guest` has a real shutdown.
+//! `gpufence shutdown`, with a stand-in for `systemctl`. `tests/system/guest` has a real shutdown.
 
 use std::fs;
 use std::process::{Command, Stdio};

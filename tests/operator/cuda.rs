@@ -20,7 +20,9 @@ fn start_with_cuda(host: &mut Host) -> Machine {
     let mut compile = Command::new("cc");
     compile.args(["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-o"]).arg(machine.path("libcuda.so.1"));
     compile.arg(format!("-DROOT={:?}", machine.root()));
-    assert!(compile.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/gpu/cuda.c")).status().unwrap().success());
+    assert!(
+        compile.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/system/gpu/cuda.c")).status().unwrap().success()
+    );
     host.discover(machine.root(), Some(machine.library())).start();
     eventually("the GPUs to be free", || host.free() == [0, 1, 2]);
     machine

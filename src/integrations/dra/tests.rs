@@ -1,4 +1,4 @@
-//! The driver's decisions. `tests/engines/kubernetes` runs it in a real cluster.
+//! The driver's decisions. `tests/system/engines/kubernetes` runs it in a real cluster.
 
 use serde_json::{Value, from_value, json};
 

@@ -1,4 +1,4 @@
-//! The plugin's decisions. `tests/engines/kubernetes` runs it under a real kubelet.
+//! The plugin's decisions. `tests/system/engines/kubernetes` runs it under a real kubelet.
 
 use std::time::{Duration, Instant};
 

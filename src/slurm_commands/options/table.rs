@@ -2,7 +2,7 @@
 
 use super::Program;
 
-const PAGE: &str = include_str!("../../../docs/slurm-options.md");
+const PAGE: &str = include_str!("../../../docs/reference/slurm-options.md");
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Treatment {
