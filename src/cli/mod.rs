@@ -7,6 +7,7 @@ mod doctor;
 mod dra_driver;
 mod drain;
 mod events;
+mod help;
 mod import_yarn;
 mod jobs;
 mod kubelet_plugin;
@@ -38,6 +39,7 @@ use std::path::{Path, PathBuf};
 use std::process::{ExitCode, Termination};
 
 use anyhow::Result;
+use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
@@ -50,6 +52,7 @@ To start:
   gpufence run -g 1 -- python train.py               run on one GPU, in this terminal
   gpufence submit -g 2 --time 4h -- python train.py  queue a job, and log out
   gpufence jobs                                      see how your jobs are doing
+  gpufence help submit                               read about one command
 
 A job and its GPUs are also called an allocation. Its fence is the kernel's rule that denies it every other GPU.";
 
@@ -63,12 +66,13 @@ struct Cli {
     connection: Connection,
 }
 
+// The order is that of `--help`, whose groups `help.rs` begins.
 #[derive(Subcommand)]
 // `run` need not build the other commands' flags.
 #[command(defer = true)]
 enum Command {
-    /// Run the agent, the service that hands out this host's GPUs
-    Serve(serve::Serve),
+    /// Show the GPUs, who holds them, and the queue
+    Status(status::Status),
     /// Wait for GPUs, then run a command on them in this terminal
     Run(run::Run),
     /// Queue a command as a batch job, and print its id. It survives a logout
@@ -77,6 +81,8 @@ enum Command {
     Jobs(jobs::Jobs),
     /// Say why a job waits, or how it ended
     Show(jobs::Show),
+    /// Print the output of a submitted or launched job
+    Logs(logs::Logs),
     /// Wait for jobs to end. Exits with 0, or with the exit code of the first that failed
     Wait(jobs::Wait),
     /// End jobs. They get SIGTERM, and SIGKILL after a grace period
@@ -97,68 +103,66 @@ enum Command {
     Signal(jobs::Signal),
     /// Show your limits, what you have used lately, and where that puts you in the queue
     Limits(limits::Limits),
-    /// Reserve GPUs for some users, or for maintenance
-    Reserve(reservations::Reserve),
+    /// Show GPU time, idle time and energy, by owner, group, GPU or label
+    Usage(usage::Usage),
     /// List the reservations
     Reservations,
-    /// Remove a reservation
-    Unreserve(reservations::Unreserve),
-    /// Simulate the queue on a list of past jobs, to try settings. It needs no agent
-    Replay(replay::Replay),
-    /// Take GPUs without running a command, and print the allocation's id
-    Allocate(allocate::Allocate),
-    /// Give an allocation's GPUs back
-    Release(manage::Release),
-    /// Renew an allocation's lease, so that it does not end
-    Renew(manage::Renew),
-    /// Show the GPUs, who holds them, and the queue
-    Status(status::Status),
-    /// Check that an allocation can open its own GPUs and no others
-    Verify(manage::Verify),
+    /// Show the free GPUs of several hosts in one table
+    Nodes(nodes::Nodes),
+    /// Make sbatch, srun, squeue and Slurm's other commands, as links in a folder to put in your PATH
+    SlurmCommands { folder: PathBuf },
+    /// Check the settings, the GPUs, and that the kernel really denies GPUs here
+    Doctor(doctor::Doctor),
+    /// Run the agent, the service that hands out this host's GPUs
+    Serve(serve::Serve),
+    /// Take GPUs out of service, and wait until their jobs have ended
+    Drain(drain::Drain),
     /// Take GPUs out of service. Running jobs keep them, and new jobs do not get them
     Cordon(manage::Cordon),
     /// Put GPUs back into service after a cordon or a fault, or forget a GPU that is missing
     Uncordon(manage::Targets),
-    /// Start a command inside an allocation, as another user
-    Launch(launch::Launch),
-    /// Print the output of a submitted or launched job
-    Logs(logs::Logs),
+    /// Reserve GPUs for some users, or for maintenance
+    Reserve(reservations::Reserve),
+    /// Remove a reservation
+    Unreserve(reservations::Unreserve),
+    /// Simulate the queue on a list of past jobs, to try settings. It needs no agent
+    Replay(replay::Replay),
     /// Print each change of a job, a GPU or the host as it happens
     Events(events::Events),
-    /// Show the free GPUs of several hosts in one table
-    Nodes(nodes::Nodes),
-    /// Print the settings that match a NodeManager's yarn-site.xml
-    ImportYarn(import_yarn::ImportYarn),
-    /// Show GPU time, idle time and energy, by owner, group, GPU or label
-    Usage(usage::Usage),
-    /// Take GPUs out of service, and wait until their jobs have ended
-    Drain(drain::Drain),
-    /// Check the settings, the GPUs, and that the kernel really denies GPUs here
-    Doctor(doctor::Doctor),
+    /// Check that an allocation can open its own GPUs and no others
+    Verify(manage::Verify),
     /// For root: run a command where every GPU opens, such as nvidia-smi on a host with a guard
     Unguarded(unguarded::Unguarded),
-    /// Make sbatch, srun, squeue and Slurm's other commands, as links in a folder to put in your PATH
-    SlurmCommands { folder: PathBuf },
-    #[command(hide = true)]
-    SlurmScript(slurm_commands::BatchScript),
+    /// Make a token for the HTTP API, and print the lines to add to the settings
+    Token(token::Token),
+    /// Remove the agent's cgroups, and let logins open GPUs again. Stop the agent and all jobs first
+    Teardown(serve::Settings),
+    /// Take GPUs without running a command, and print the allocation's id
+    Allocate(allocate::Allocate),
+    /// Start a command inside an allocation, as another user
+    Launch(launch::Launch),
+    /// Renew an allocation's lease, so that it does not end
+    Renew(manage::Renew),
+    /// Give an allocation's GPUs back
+    Release(manage::Release),
     /// Hooks for Slurm's Prolog, Epilog and health check
     Slurm(slurm::Slurm),
     /// Offer the GPUs to Kubernetes, as a device plugin
     KubeletPlugin(kubelet_plugin::KubeletPlugin),
     /// Offer the GPUs to Kubernetes, as a driver for Dynamic Resource Allocation
     DraDriver(dra_driver::DraDriver),
-    #[command(hide = true)]
-    DraHook(dra_driver::DraHook),
-    #[command(hide = true)]
-    CdiHook(cdi_hook::CdiHook),
-    /// Make a token for the HTTP API, and print the lines to add to the settings
-    Token(token::Token),
-    /// Remove the agent's cgroups, and let logins open GPUs again. Stop the agent and all jobs first
-    Teardown(serve::Settings),
+    /// Print the settings that match a NodeManager's yarn-site.xml
+    ImportYarn(import_yarn::ImportYarn),
     /// End the jobs gracefully if the host is shutting down; gpufence-shutdown.service runs this
     Shutdown(shutdown::Shutdown),
     /// Guard the cgroups that are new since the agent's last round; a guarded service runs this as it starts
     ExtendGuard(serve::Settings),
+    #[command(hide = true)]
+    SlurmScript(slurm_commands::BatchScript),
+    #[command(hide = true)]
+    DraHook(dra_driver::DraHook),
+    #[command(hide = true)]
+    CdiHook(cdi_hook::CdiHook),
     /// Print the API's OpenAPI document
     #[command(hide = true)]
     Openapi,
@@ -186,6 +190,8 @@ pub(crate) fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
+            // Only a call that fails or wants help pays for the groups.
+            let error = help::with_groups(Cli::command()).try_get_matches().err().filter(is_help).unwrap_or(error);
             let _ = error.print();
             let is_run = Cli::command()
                 .ignore_errors(true)
@@ -197,6 +203,10 @@ pub(crate) fn main() -> ExitCode {
     let failure =
         if matches!(cli.command, Command::Run(_) | Command::Exec(_) | Command::Unguarded(_)) { run::FAILED } else { 1 };
     execute(cli).unwrap_or_else(|error| output::report(&error, failure))
+}
+
+fn is_help(error: &clap::Error) -> bool {
+    matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand)
 }
 
 /// A command gives its own exit status, or `()` for success.

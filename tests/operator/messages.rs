@@ -21,14 +21,31 @@ fn help_texts() {
         String::from_utf8(output.stdout).unwrap()
     };
     let mut text = help(&[]);
-    let list = text.split("Commands:\n").nth(1).unwrap().split("\n  help").next().unwrap().to_owned();
-    for line in list.lines().filter(|line| !line.starts_with("   ")) {
+    let list = text.split("\nOptions:").next().unwrap().to_owned();
+    for line in list.lines().filter(|line| line.starts_with("  ") && !line.starts_with("   ")) {
         let name = line.split_whitespace().next().unwrap();
         // Those flags are the same for all.
         text +=
             &format!("\n$ gpufence {name} --help\n{}", help(&[name]).split("\nReaching the agent:").next().unwrap());
     }
     expect_file!["messages/help.txt"].assert_eq(&text);
+}
+
+#[test]
+fn every_way_to_ask_for_help_gives_the_groups_and_the_manuals_have_every_command() {
+    let run = |words: &[&str]| Command::new(BIN).args(words).env_clear().output().unwrap();
+    for printed in [run(&["-h"]).stdout, run(&["help"]).stdout, run(&[]).stderr] {
+        assert_eq!(String::from_utf8(printed).unwrap(), String::from_utf8(run(&["--help"]).stdout).unwrap());
+    }
+    let folder = tempfile::tempdir().unwrap();
+    assert!(run(&["manuals", folder.path().to_str().unwrap()]).status.success());
+    let read = |name: &str| std::fs::read_to_string(folder.path().join(name)).unwrap();
+    let page = read("gpufence.1");
+    let places = ["submit", "serve", "allocate"].map(|name| page.find(&format!("gpufence\\-{name}(1)")).unwrap());
+    assert!(places.is_sorted() && read("gpufence-drain.1").contains("kill\\-after"), "{page}");
+    for completions in ["gpufence.bash", "_gpufence", "gpufence.fish"] {
+        assert!(read(completions).contains("uncordon"), "{completions}");
+    }
 }
 
 #[test]
