@@ -86,6 +86,16 @@ impl Agent {
         }
     }
 
+    /// It stays a warning until the agent restarts, or a reload finds the old values again.
+    pub(crate) fn report_restart_needed(&self, settings: &Config) {
+        let keys = settings.keys_needing_restart(&self.settings);
+        let result = match keys.as_slice() {
+            [] => Ok(()),
+            keys => Err(format!("the changes to {} apply only after `systemctl restart gpufence`", keys.join(", "))),
+        };
+        self.send(Event::Reported { subject: Subject::Node("settings"), code: "restart_needed", result });
+    }
+
     /// A reload that has been rejected stays a warning until one succeeds.
     pub(crate) fn report_reload(&self, outcome: anyhow::Result<()>) {
         let outcome = outcome

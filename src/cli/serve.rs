@@ -139,7 +139,8 @@ impl Serve {
 
     /// Gives the settings that it has taken up. The ledger logs a failure, as the warning that it is.
     fn reload(&self, api: &Api, agent: &Agent) -> Option<Config> {
-        match self.load().and_then(|it| agent.check_policy(&it).and_then(|()| api.reload(&it)).map(|()| it)) {
+        let loaded = self.load().inspect(|settings| agent.report_restart_needed(settings));
+        match loaded.and_then(|it| agent.check_policy(&it).and_then(|()| api.reload(&it)).map(|()| it)) {
             Ok(settings) => {
                 agent.set_policy(&settings);
                 agent.report_reload(Ok(()));

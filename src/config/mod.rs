@@ -1,5 +1,6 @@
 //! Settings, read and checked once.
 
+mod restart;
 mod sections;
 #[cfg(test)]
 mod tests;

@@ -62,3 +62,14 @@ fn a_token_pasted_in_place_of_its_digest_is_not_echoed() {
     let error = parse("[[api.clients]]\nname = \"a\"\nrole = \"read\"\ntoken_sha256 = \"secret\"").unwrap_err();
     assert!(!error.to_string().contains("secret"), "{error}");
 }
+
+#[test]
+fn only_a_change_that_a_reload_cannot_apply_needs_a_restart() {
+    let keys = |text: &str| parse(text).unwrap().keys_needing_restart(&Config::default());
+    let defaults =
+        "state_dir = '/var/lib/gpufence'\napi.socket = '/run/gpufence/api.sock'\ncgroups.hierarchy = 'gpufence'";
+    let reloaded = "users.max_gpus = 1\nqueue.order = 'fair'\nidle.after_seconds = 9\napi.anonymous_read = true";
+    assert_eq!([keys(defaults), keys(reloaded)], [[""; 0]; 2]);
+    let changed = "node.labels.rack = 'a'\napi.tls = { cert = 'a', key = 'b' }\ncgroups.guard = ['user.slice']";
+    assert_eq!(keys(changed), ["node.labels", "api.tls", "cgroups.guard"]);
+}

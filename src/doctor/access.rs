@@ -1,11 +1,9 @@
-//! The settings, and who can reach the agent or get round it.
+//! The settings, and who can reach the agent.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use nix::unistd::Group;
-
-use super::{Findings, ReadCredentials, listed};
+use super::{Findings, ReadCredentials};
 use crate::config::{Config, DEFAULT_PATH};
 
 pub(super) fn settings(
@@ -55,24 +53,6 @@ pub(super) fn api(findings: &mut Findings, settings: &Config) {
     }
     if findings.0.len() == before {
         findings.ok("api", format_args!("{address}, {}", if is_local { "for this host only" } else { "with TLS" }));
-    }
-}
-
-pub(super) fn groups(findings: &mut Findings, settings: &Config) {
-    let name = &settings.users.group;
-    match Group::from_name(name) {
-        Ok(Some(_)) => findings.ok("users", format_args!("members of the group {name} may allocate")),
-        _ => findings.warn(
-            "users",
-            format_args!("there is no group {name}, so only root may allocate on this host"),
-            &format!("groupadd --system {name}, then for each user: usermod -aG {name} USER"),
-        ),
-    }
-    if let Ok(Some(docker)) = Group::from_name("docker")
-        && !docker.mem.is_empty()
-    {
-        let detail = format!("the group docker is as good as root, and reaches every GPU: {}", listed(&docker.mem));
-        findings.warn("users", detail, "take them out of that group, and give them a rootless engine");
     }
 }
 

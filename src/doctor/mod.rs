@@ -3,10 +3,12 @@
 
 mod access;
 mod cuda;
+mod disk;
 mod fences;
 mod hardware;
 mod limits;
 mod logins;
+mod names;
 pub(crate) mod report;
 mod shares;
 mod systemd;
@@ -91,8 +93,9 @@ pub(crate) fn examine(file: Option<&Path>, with_cuda: bool, read_credentials: Re
         }
         systemd::check(&mut findings);
         limits::check(&mut findings, &settings);
+        disk::check(&mut findings, &settings);
         access::api(&mut findings, &settings);
-        access::groups(&mut findings, &settings);
+        names::check(&mut findings, &settings);
     }
     findings.0
 }

@@ -49,6 +49,7 @@ pub(super) fn explain(findings: &mut Findings, warnings: &[Warning]) {
             }
             "store_row_damaged" => ("agent", Warn, "check the queue; a restart clears this warning"),
             "reload_failed" => ("settings", Warn, "correct the settings, and run `systemctl reload gpufence`"),
+            "restart_needed" => ("settings", Warn, "systemctl restart gpufence; jobs are not disturbed"),
             "limits_unmatched" => ("settings", Warn, "check the name with `getent passwd` or `getent group`"),
             "gpu_memory_limit_failed" => ("shares", Warn, "look for the driver's errors in `dmesg`; the agent retries"),
             "guard_missing" => ("logins", Warn, "check the name in cgroups.guard"),

@@ -151,6 +151,18 @@ pub(crate) fn gid_of(group: &str) -> Option<u32> {
     known().gids.get(group).copied().or(group.parse().ok())
 }
 
+/// Whether the service has a user of this name. `None` if it fails, or gives no answer in time.
+pub(crate) fn user_exists(name: &str) -> Option<bool> {
+    let name = name.to_owned();
+    Some(THREADS.run_until(Instant::now() + DEADLINE, move || database::user_named(&name))?.ok()?.is_some())
+}
+
+/// Whether the service has a group of this name. `None` if it fails, or gives no answer in time.
+pub(crate) fn group_exists(name: &str) -> Option<bool> {
+    let name = name.to_owned();
+    THREADS.run_until(Instant::now() + DEADLINE, move || refresh_group(&name))?.ok()
+}
+
 /// A user by name, or else by uid.
 pub(crate) fn find_user(name: &str) -> Result<User, Refusal> {
     look_up(name, database::user_by_name_or_uid, |user| user.name == name || name.parse() == Ok(user.uid.as_raw()))

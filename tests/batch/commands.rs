@@ -56,3 +56,23 @@ fn a_rejected_reload_is_a_warning_until_one_succeeds() {
         eventually("the reload", || host.warnings().contains(&"reload_failed".into()) == is_rejected);
     }
 }
+
+#[test]
+fn a_reload_names_the_settings_that_need_a_restart_until_they_apply() {
+    let mut host = serving(Host::mock());
+    let reload = |host: &mut Host, changes| {
+        host.set(changes).config();
+        host.signal(host.agent_pid(), Signal::SIGHUP);
+    };
+    let is_needed = |host: &Host| host.warnings().contains(&"restart_needed".into());
+    reload(&mut host, json!({"grace_seconds": 77, "gpus": {"limit": 2}, "queue": {"order": "fair"}}));
+    let named = "the changes to grace_seconds, gpus.limit apply only after";
+    eventually("the log to name them", || host.log().contains(named));
+    eventually("status to name them", || prints(&host, &["status", "--json"]).contains(named));
+    reload(&mut host, json!({"grace_seconds": null, "gpus": {"limit": null}}));
+    eventually("the old values to clear it", || !is_needed(&host));
+    reload(&mut host, json!({"grace_seconds": 77}));
+    eventually("the warning", || is_needed(&host));
+    host.restart();
+    assert!(!is_needed(&host) && host.get("/v1/node")["grace_seconds"] == 77);
+}

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use crate::machine::Machine;
-use crate::support::{BIN, EIGHT, Host, NOBODY, Value, is_root, json, on_both_versions, write};
+use crate::support::{BIN, EIGHT, Host, NOBODY, Value, client, is_root, json, on_both_versions, skip, write};
 
 on_both_versions!(
     it_proves_a_fence_and_leaves_nothing_behind,
@@ -220,6 +220,67 @@ fn it_warns_of_an_exposed_api_and_of_a_missing_group() {
         .has("warn", "api", "no TLS")
         .has("warn", "api", "sees user names")
         .has("warn", "users", "no group");
+}
+
+#[test]
+fn it_finds_each_misspelt_name_in_the_settings() {
+    let mut host = Host::mock();
+    let limits = json!([
+        {"user": "root"}, {"user": "61001"}, {"group": "root"}, {"user": "rooot"}, {"group": "visoin"},
+        {"user": "graduated", "until": "2001-01-01"},
+    ]);
+    let exempt = ["root", "user:root", "client:ci", "user:adda", "bobb", "client:cj"];
+    let api = json!({"clients": [client("ci", "schedule")]});
+    host.set(json!({"users": {"group": "root", "limits": limits}, "idle": {"exempt": exempt}, "api": api}));
+    let report = Report::of(&host);
+    report
+        .has("warn", "users", r#"users.limits names the user "rooot""#)
+        .has("warn", "users", r#"users.limits names the group "visoin""#)
+        .has("warn", "users", r#"idle.exempt names the user "adda""#)
+        .has("warn", "users", r#"idle.exempt names the user "bobb""#)
+        .has("warn", "users", r#"idle.exempt names the client "cj""#);
+    assert_eq!(report.checks.iter().filter(|one| one["detail"].as_str().unwrap().contains(" names the ")).count(), 5);
+}
+
+/// Runs `doctor` in a mount namespace of its own, after a script that has the host's folder in `$0`.
+fn after_mounts(host: &Host, script: &str) -> Report {
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-ec", &format!("{script}; exec \"$@\"")]).arg(&host.dir);
+    Report::from(command.args([BIN, "doctor", "--json", "--config"]).arg(host.config()))
+}
+
+#[test]
+fn a_name_service_that_hangs_makes_a_name_unknown_and_not_misspelt() {
+    if !is_root() {
+        return skip("root");
+    }
+    let mut host = Host::mock();
+    host.set(json!({"users": {"limits": [{"user": "ada"}, {"group": "vision"}]}}));
+    // Opening a FIFO that nobody writes to never returns.
+    let hang = r#"mkdir "$0/etc"; mkfifo "$0/etc/passwd" "$0/etc/group"; mount --bind "$0/etc" /etc"#;
+    let report = after_mounts(&host, hang);
+    for name in [r#"user "ada""#, r#"group "vision""#, r#"group "gpufence""#] {
+        report.has("warn", "users", &format!("it is unknown whether the {name}"));
+    }
+    assert_eq!(report.checks.iter().filter(|one| one["check"] == "users").count(), 3);
+}
+
+#[test]
+fn it_finds_too_little_disk_also_before_the_state_folder_is_made() {
+    if !is_root() {
+        return skip("root");
+    }
+    let mut host = Host::mock();
+    host.set(json!({"state_dir": host.dir.join("disk/not/yet")}));
+    let disk = r#"mkdir -p "$0/disk"; mount -t tmpfs -o size=40m none "$0/disk""#;
+    let filled = |host: &Host, mib: u32| after_mounts(host, &format!(r#"{disk}; fallocate -l {mib}M "$0/disk/a""#));
+    filled(&host, 10).has("ok", "disk", "has 30 MiB free");
+    filled(&host, 34).has("warn", "disk", "has 6 MiB free; the store keeps 4 MiB, and one job's logs may take 4 MiB");
+    filled(&host, 38).has("fail", "disk", "has 2 MiB free; below 4 MiB jobs' output is dropped");
+    filled(&host, 40).has("fail", "disk", "is full");
+    after_mounts(&host, &format!("{disk} -o ro")).has("fail", "disk", "is read-only");
+    host.set(json!({"launch": {"max_user_mib": 100}}));
+    filled(&host, 10).has("warn", "disk", "one user's logs may take 100 MiB").advises("launch.max_user_mib");
 }
 
 #[test]

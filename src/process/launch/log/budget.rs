@@ -225,7 +225,12 @@ fn disk_has_room(folder: &Path, bytes: u64) -> bool {
     let Ok(disk) = statvfs(folder) else { return false };
     let (size, free) = (disk.blocks() * disk.fragment_size(), disk.blocks_available() * disk.fragment_size());
     // A tmpfs without a limit has a size of 0.
-    size == 0 || free >= bytes + (size / 10).min(MOST_KEPT_FREE)
+    size == 0 || free >= bytes + bytes_kept_free(size)
+}
+
+/// What logs leave to the store on a disk of this size.
+pub(crate) fn bytes_kept_free(disk_bytes: u64) -> u64 {
+    (disk_bytes / 10).min(MOST_KEPT_FREE)
 }
 
 fn read_charge(launch_folder: &Path) -> Option<Charge> {

@@ -16,6 +16,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use crate::model::Stream;
+pub(crate) use budget::bytes_kept_free;
 pub(super) use budget::{Budget, give_back};
 pub(crate) use reader::Reader;
 pub(super) use writer::Writer;
