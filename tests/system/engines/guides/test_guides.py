@@ -48,7 +48,7 @@ def do(*some):
 class Guides(unittest.TestCase):
     def start(self, minors=range(4), name=None, settings=None):
         """By default with the queue and the limits that the guide for a shared machine gives."""
-        guide = re.search(r"\[users\].*(?=END)", (PROJECT / "docs/admins/shared-machine.md").read_text(), re.S)[0]
+        guide = re.search(r"\[users\].*?(?=END)", (PROJECT / "docs/admins/shared-machine.md").read_text(), re.S)[0]
         agent = Agent(minors, name, f"declared_memory_mib = 81920\n{settings or guide + NAME}")
         self.addCleanup(shutil.rmtree, f"/var/lib/{agent.name if name else 'gpufence'}")
         self.addCleanup(agent.crash)
@@ -61,18 +61,20 @@ class Guides(unittest.TestCase):
         do(*blocks("README.md", "console"))
 
     def test_a_simulation_as_the_readme_starts_it(self):
-        serve, tries, tests = blocks("README.md", "sh")
-        self.assertEqual(tests.text, "cargo test\n")
+        (block,) = blocks("README.md", "sh")
+        serve, install, tests = (line.split("#")[0].strip() for line in block.text.splitlines())
+        self.assertEqual(tests, "cargo test")
+        # The guest follows that guide.
+        self.assertIn(install, blocks("docs/admins/shared-machine.md")[0].text)
         shutil.rmtree("/run/gpufence", ignore_errors=True)
         write("/usr/bin/cargo", '#!/bin/sh\nshift 2\nexec target/debug/gpufence "$@"\n', 0o755)
         run("install", "-D", "/usr/bin/gpufence", "/home/ada/bert/target/debug/gpufence")
         os.environ["TMPDIR"] = "/home/ada"
         self.addCleanup(os.environ.pop, "TMPDIR")
         options = {"cwd": "/home/ada/bert", "user": "ada", "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen(["sh", "-c", f"exec {serve.text}"], stderr=subprocess.DEVNULL, **options) as agent:
+        with subprocess.Popen(["sh", "-c", f"exec {serve}"], stderr=subprocess.DEVNULL, **options) as agent:
             try:
                 suggested = [agent.stdout.readline() for _ in range(6)][1:]
-                do(tries)
                 self.assertEqual(shell("ada", "set -e\n" + "".join(suggested))[0], 0, suggested)
                 shell("ada", "gpufence cancel demo")
             finally:
