@@ -1,4 +1,5 @@
-//! What an operator sees and does: status, metrics, usage, doctor, drain and the messages. `tests/system/page` has the browser's part.
+//! What an operator sees and does: status, metrics, usage, doctor, drain and the messages.
+//! `tests/system/page` has the browser's part.
 
 #[path = "../hardware/machine.rs"]
 mod machine;

@@ -167,6 +167,12 @@ class Pages(unittest.TestCase):
                 for flag in re.findall(r"(?<= )--[a-z-]+", rest.split(" -- ")[0]):
                     self.assertIn(flag, usage, f"{page.name}: gpufence {command}")
 
+    def test_the_page_of_commands_names_every_command(self):
+        commands = re.findall(r"^  ([a-z-]+)  ", output("gpufence", "--help").split("\nOptions:")[0], re.M)
+        page = (PROJECT / "docs/reference/commands.md").read_text()
+        self.assertIn("submit", commands)
+        self.assertEqual([name for name in commands if f"`{name}`" not in page], [])
+
     def test_every_example_of_settings_is_toml(self):
         examples = [block for page in PAGES for block in blocks(page.relative_to(PROJECT), "toml")]
         self.assertTrue(all([tomllib.loads(block.text) for block in examples]) and examples)
