@@ -71,6 +71,8 @@ pub(crate) struct Shared {
     /// As they were at the start.
     pub settings: Config,
     pub node_name: String,
+    /// Tells this run of the agent from any other, on any host.
+    pub instance: String,
     pub fence: Fence,
     hardware: Hardware,
     archive: Archive,

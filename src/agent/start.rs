@@ -63,6 +63,7 @@ impl Starting {
             runtime,
             settings,
             node_name,
+            instance: format!("{:016x}", getrandom::u64()?),
             fence,
             hardware,
         };

@@ -4,10 +4,11 @@ use std::fs;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::Args;
 
 use super::{output, simulate};
+use crate::client::ssh::Destination;
 use crate::client::{Builder, Client, DEFAULT_SOCKET};
 pub(super) use crate::client::{through_restarts, when_ready};
 use crate::config;
@@ -15,7 +16,7 @@ use crate::config;
 #[derive(Args)]
 #[command(next_help_heading = "Reaching the agent")]
 pub(super) struct Connection {
-    /// The agent's socket or URL [default: the local agent, or a simulated one if none is installed]
+    /// The agent's socket, its URL, or ssh://[USER@]HOST [default: the local agent, or a simulated one if none is installed]
     #[arg(long, global = true, env = "GPUFENCE_AGENT", value_name = "SOCKET|URL")]
     agent: Option<String>,
     /// A file with the bearer token [default: $GPUFENCE_TOKEN]
@@ -38,16 +39,34 @@ pub(super) struct Connection {
 impl Connection {
     /// A client of an agent that is there, as far as can be told without a request.
     pub(super) fn client(&self) -> Result<Client> {
-        let address = match self.agent.as_deref().filter(|address| !address.is_empty()) {
-            Some(url) if url.contains("://") => url.to_owned(),
-            Some(socket) => listening(socket.into())?,
-            None => local_agent()?,
+        let address = match &self.agent {
+            Some(url) if url.contains("://") => url.clone(),
+            _ => self.own_socket()?,
         };
         Ok(self.builder(&address)?.build()?)
     }
 
+    /// That of an agent on this host, even if the agent that was named is on another.
+    pub(super) fn own_socket(&self) -> Result<String> {
+        match self.agent.as_deref().filter(|address| !address.is_empty() && !address.contains("://")) {
+            Some(socket) => listening(socket.into()),
+            None => local_agent(),
+        }
+    }
+
+    /// For a command that works only on the agent's own host. `typed` is that command, as one would type it there.
+    pub(super) fn refuse_ssh(&self, name: &str, typed: &str) -> Result<()> {
+        let Some(address) = self.agent.as_deref().filter(|it| Destination::is_meant_by(it)) else { return Ok(()) };
+        let there: Destination = address.parse().map_err(anyhow::Error::msg)?;
+        Err(anyhow!(
+            "{name} works only on the agent's own host, and the agent is {address}. Type: ssh -t {there} {typed}"
+        ))
+    }
+
     /// For Slurm's commands. A job's own calls must outlast a restart of the agent, so there it need not be listening.
-    pub(super) fn socket_client(&self) -> Result<Client> {
+    pub(super) fn socket_client(&self, name: &str) -> Result<Client> {
+        // They take users, groups and the node's name from the host that they run on.
+        self.refuse_ssh("it", &format!("{name} …"))?;
         let is_in_job = std::env::var_os("GPUFENCE_ALLOCATION").is_some();
         let client = match self.agent.as_deref().filter(|address| is_in_job && !address.is_empty()) {
             Some(address) => self.builder(address)?.build()?,

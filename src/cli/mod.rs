@@ -8,6 +8,7 @@ mod dra_driver;
 mod drain;
 mod events;
 mod help;
+mod hosts;
 mod import_yarn;
 mod jobs;
 mod kubelet_plugin;
@@ -20,6 +21,7 @@ mod manage;
 mod nodes;
 mod output;
 mod queue;
+mod relay;
 mod replay;
 mod request;
 mod reservations;
@@ -103,11 +105,11 @@ enum Command {
     Signal(jobs::Signal),
     /// Show your limits, what you have used lately, and where that puts you in the queue
     Limits(limits::Limits),
-    /// Show GPU time, idle time and energy, by owner, group, GPU or label
+    /// Show GPU time, idle time, energy and waiting times, by owner, group, GPU, label, day or month
     Usage(usage::Usage),
     /// List the reservations
     Reservations,
-    /// Show the free GPUs of several hosts in one table
+    /// Show the free GPUs of several hosts, or when each would start a job with the needs given
     Nodes(nodes::Nodes),
     /// Make sbatch, srun, squeue and Slurm's other commands, as links in a folder to put in your PATH
     SlurmCommands { folder: PathBuf },
@@ -170,6 +172,8 @@ enum Command {
     #[command(hide = true)]
     Manuals { folder: PathBuf },
     #[command(hide = true)]
+    Relay,
+    #[command(hide = true)]
     Probe,
     #[command(hide = true)]
     Supervise,
@@ -185,7 +189,8 @@ struct WithoutFlags {
 pub(crate) fn main() -> ExitCode {
     let mut arguments = std::env::args_os();
     if let Some(program) = arguments.next().and_then(|path| slurm_commands::Program::called(&path)) {
-        return program.main(arguments.collect(), &|| WithoutFlags::try_parse_from([""])?.connection.socket_client());
+        let connect = || WithoutFlags::try_parse_from([""])?.connection.socket_client(program.name());
+        return program.main(arguments.collect(), &connect);
     }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
@@ -245,10 +250,13 @@ fn execute(Cli { command, connection }: Cli) -> Result<ExitCode> {
         Command::ImportYarn(command) => command.execute(&connection)?.report(),
         Command::Usage(command) => command.execute(&connection)?.report(),
         Command::Drain(command) => command.execute(&connection)?.report(),
-        Command::Doctor(command) => command.execute(&connection)?.report(),
+        Command::Doctor(command) => {
+            connection.refuse_ssh("doctor", "sudo gpufence doctor")?;
+            command.execute(&connection)?.report()
+        }
         Command::Unguarded(command) => command.execute()?.report(),
         Command::SlurmCommands { folder } => slurm_commands::links::make(&folder)?.report(),
-        Command::SlurmScript(script) => match script.execute(&|| connection.socket_client())? {},
+        Command::SlurmScript(script) => match script.execute(&|| connection.socket_client("sbatch"))? {},
         Command::Slurm(command) => command.execute(&connection)?.report(),
         Command::KubeletPlugin(command) => command.execute(&connection)?.report(),
         Command::DraDriver(command) => command.execute(&connection)?.report(),
@@ -260,6 +268,7 @@ fn execute(Cli { command, connection }: Cli) -> Result<ExitCode> {
         Command::ExtendGuard(settings) => settings.last_good().extend_guard()?.report(),
         Command::Openapi => output::json(&api::document())?.report(),
         Command::Manuals { folder } => write_manuals(&folder)?.report(),
+        Command::Relay => relay::execute(&connection)?.report(),
         Command::Probe => fence::serve_probe()?.report(),
         Command::Supervise => process::launch::start_supervisors()?.report(),
     })

@@ -1,77 +1,133 @@
-//! `nodes`: many agents in one table, and the largest request that any one of them could grant.
+//! `nodes`: many agents in one table, with what they have free, or with when each would start a request.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow};
 use clap::Args;
+use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 
 use super::connect::Connection;
-use super::output;
-use super::request::seconds;
+use super::hosts::{self, Answer, Hosts, Missing};
+use super::request::RequestFlags;
+use super::{output, times};
+use crate::client::{self, Client};
 use crate::model::words;
-use crate::wire::{MaxAllocation, Node};
-
-/// Each takes a few descriptors, of which a login has 1,024.
-const AT_ONCE: usize = 64;
+use crate::wire::{Estimate, MaxAllocation, Node, Problem, Request};
 
 #[derive(Args)]
 pub(super) struct Nodes {
-    /// The agents' URLs or sockets. All get the same credentials
+    /// The agents' URLs or sockets. All get the same credentials [default: the list of hosts]
     #[arg(value_name = "URL")]
     addresses: Vec<String>,
     /// Give up on an agent after this long
-    #[arg(long, value_name = "DURATION", value_parser = seconds, default_value = "5s")]
-    timeout: u64,
+    #[arg(long, value_name = "DURATION", value_parser = hosts::timeout, default_value = "5s")]
+    timeout: Duration,
+    #[command(flatten)]
+    request: Option<RequestFlags>,
 }
 
-#[derive(Serialize)]
-struct Row<'a> {
-    address: &'a str,
+#[derive(Default, Serialize)]
+struct Row {
+    address: String,
     node: Option<Node>,
     error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    estimate: Option<Estimate>,
+    /// Why it would not queue the request at all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    refusal: Option<Problem>,
 }
+
+/// When a host would start a request. The best comes first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Start {
+    Now,
+    /// Going by the time limits.
+    By(Timestamp),
+    /// Going by how long jobs have run, which can be a wild guess for one without a limit.
+    Perhaps(Timestamp),
+    Unknown,
+    Refused,
+    NoAnswer,
+}
+
+/// `None` if there was no request.
+type Verdict = Option<Result<Estimate, Problem>>;
 
 impl Nodes {
     pub(super) fn execute(self, connection: &Connection) -> Result<()> {
-        // Credentials that cannot be read are the caller's failure, and no node's.
-        drop(connection.builder("")?);
-        let mut rows: Vec<Row> =
-            self.addresses.iter().map(|address| Row { address, node: None, error: None }).collect();
-        let waiting = Mutex::new(rows.iter_mut());
-        let next = || waiting.lock().expect("asking does not panic").next();
-        std::thread::scope(|scope| {
-            for _ in 0..self.addresses.len().min(AT_ONCE) {
-                scope.spawn(|| {
-                    while let Some(row) = next() {
-                        match self.ask(connection, row.address) {
-                            Ok(node) => row.node = Some(node),
-                            Err(error) => row.error = Some(error.root_cause().to_string()),
-                        }
-                    }
-                });
-            }
-        });
+        let request = self.request.map(|flags| flags.into_request("job")).transpose()?.map(|(_, request)| request);
+        let addresses = if self.addresses.is_empty() { hosts::listed()? } else { self.addresses };
+        if addresses.is_empty() && request.is_some() {
+            return Err(output::hint(anyhow!("no hosts are listed"), hosts::HOW_TO_LIST));
+        } else if addresses.is_empty() {
+            output::note(format_args!("gpufence: no hosts are listed; {}", hosts::HOW_TO_LIST));
+        }
+        let mut hosts = Hosts::new(connection, addresses, self.timeout)?;
+        let replies = hosts.ask_each(|client| verdict(client, request.as_ref()));
+        let mut rows = Vec::from_iter(replies.into_iter().map(Row::from));
+        if request.is_some() {
+            rows.sort_by_key(Row::start);
+        }
         let limits = rows.iter().filter_map(|row| Some(row.node.as_ref()?.max_allocation.clone())).reduce(larger);
         if connection.json {
-            output::json(&json!({"nodes": rows, "limits": limits}))?;
+            output::json(&json!({"nodes": rows, "limits": limits}))
+        } else if request.is_some() {
+            output::table(["AGENT", "NODE", "GPUS FREE", "STARTS", "LIKELY", "WHY"], rows.iter().map(start_cells))
         } else {
             output::table(
                 ["AGENT", "NODE", "GPUS FREE", "CPUS FREE", "MEMORY FREE", "LABELS", "STATE"],
                 rows.iter().map(cells),
             )?;
             output::line("")?;
-            output::line(limits.map_or_else(|| "No node answered, so there are no limits.".into(), summary))?;
+            output::line(limits.map_or_else(|| "No node answered, so there are no limits.".into(), summary))
         }
-        Ok(())
+    }
+}
+
+fn verdict(client: &Client, request: Option<&Request>) -> Result<Verdict, client::Error> {
+    let Some(request) = request else { return Ok(None) };
+    match client.estimate(request) {
+        Err(client::Error::Refused(problem)) => Ok(Some(Err(problem))),
+        estimate => Ok(Some(Ok(estimate?))),
+    }
+}
+
+impl From<Result<Answer<Verdict>, Missing>> for Row {
+    fn from(reply: Result<Answer<Verdict>, Missing>) -> Self {
+        match reply {
+            Ok(Answer { address, node, value, .. }) => {
+                let (estimate, refusal) = (value.clone().and_then(Result::ok), value.and_then(Result::err));
+                Self { address, node: Some(node), error: None, estimate, refusal }
+            }
+            Err(Missing { address, error }) => Self { address, error: Some(error), ..Self::default() },
+        }
+    }
+}
+
+impl Row {
+    fn start(&self) -> Start {
+        let Some(estimate) = &self.estimate else {
+            return if self.refusal.is_some() { Start::Refused } else { Start::NoAnswer };
+        };
+        match (estimate.queue_position, estimate.estimated_start, estimate.likely_start) {
+            (None, ..) => Start::Now,
+            (_, Some(at), _) => Start::By(at),
+            (_, None, Some(at)) => Start::Perhaps(at),
+            (_, None, None) => Start::Unknown,
+        }
     }
 
-    fn ask(&self, connection: &Connection, address: &str) -> Result<Node> {
-        ensure!(address.contains('/'), "write a URL, as in https://gpu-07:7195, or the path of a socket");
-        let timeout = Duration::from_secs(self.timeout.min(u32::MAX.into()));
-        Ok(connection.builder(address)?.timeout(timeout).build()?.node()?)
+    /// Its address, its name, and its free GPUs.
+    fn first_cells(&self) -> [String; 3] {
+        let Some(node) = &self.node else { return [&self.address, "-", "-"].map(String::from) };
+        [self.address.clone(), node.name.clone(), format!("{}/{}", node.available.gpus, node.capacity.gpus)]
+    }
+
+    fn unreachable(&self) -> Option<String> {
+        self.error.as_ref().map(|error| format!("unreachable: {error}"))
     }
 }
 
@@ -95,22 +151,38 @@ fn summary(most: MaxAllocation) -> String {
 }
 
 fn cells(row: &Row) -> [String; 7] {
+    let [address, name, gpus] = row.first_cells();
     let Some(node) = &row.node else {
-        let mut cells = [row.address, "-", "-", "-", "-", "-", ""].map(String::from);
-        cells[6] = format!("unreachable: {}", row.error.as_deref().unwrap_or_default());
-        return cells;
+        return [address, name, gpus, "-".into(), "-".into(), "-".into(), row.unreachable().unwrap_or_default()];
     };
     let (free, all) = (&node.available, &node.capacity);
     let labels: Vec<String> = node.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
     let mut state = vec![if node.cordoned { "cordoned" } else { "ready" }];
     state.extend(node.warnings.iter().map(|warning| warning.code.as_str()));
     [
-        row.address.to_owned(),
-        node.name.clone(),
-        format!("{}/{}", free.gpus, all.gpus),
+        address,
+        name,
+        gpus,
         format!("{}/{}", free.cpus, all.cpus),
         format!("{} of {}", words::size(free.memory_mib), words::size(all.memory_mib)),
         if labels.is_empty() { "-".into() } else { labels.join(",") },
         state.join(", "),
     ]
+}
+
+fn start_cells(row: &Row) -> [String; 6] {
+    let [address, name, gpus] = row.first_cells();
+    let starts = match row.start() {
+        Start::Now => "now".into(),
+        Start::By(at) => format!("by {}", times::to_the_minute(at)),
+        Start::Perhaps(_) | Start::Unknown => "not known".into(),
+        Start::Refused => "refused".into(),
+        Start::NoAnswer => "-".into(),
+    };
+    let waits = row.estimate.as_ref().filter(|estimate| estimate.queue_position.is_some());
+    let likely = waits.and_then(|estimate| estimate.likely_start).map(|at| at.duration_since(Timestamp::now()));
+    let likely = likely.map_or("-".into(), |wait| format!("in {}", output::span(wait.as_secs())));
+    let why = waits.and_then(|estimate| Some(&estimate.waiting.as_ref()?.detail));
+    let why = why.or(row.refusal.as_ref().map(|problem| &problem.detail)).map(|why| times::localised(why));
+    [address, name, gpus, starts, likely, why.or(row.unreachable()).unwrap_or_default()]
 }

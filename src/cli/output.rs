@@ -40,6 +40,10 @@ pub(super) fn hint(error: impl Into<anyhow::Error>, hint: impl Into<String>) -> 
     Hinted { error: error.into(), hint: hint.into() }.into()
 }
 
+pub(super) fn hint_of(error: &anyhow::Error) -> Option<String> {
+    error.downcast_ref::<Hinted>().map(|hinted| hinted.hint.clone())
+}
+
 /// Says what failed, and gives the exit status.
 pub(super) fn report(error: &anyhow::Error, status: u8) -> ExitCode {
     // Whoever was reading has seen enough.
@@ -47,8 +51,8 @@ pub(super) fn report(error: &anyhow::Error, status: u8) -> ExitCode {
         return ExitCode::from(128 + libc::SIGPIPE as u8);
     }
     note(times::localised(&format!("error: {error:#}")));
-    if let Some(hinted) = error.downcast_ref::<Hinted>() {
-        note(format_args!("hint: {}", hinted.hint));
+    if let Some(hint) = hint_of(error) {
+        note(format_args!("hint: {hint}"));
     }
     ExitCode::from(status)
 }
@@ -109,8 +113,13 @@ pub(super) fn json_list(key: &str, items: impl Iterator<Item = Result<impl Seria
     Ok(out.flush()?)
 }
 
-pub(super) fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
-    write_rows(iter::once(header.map(String::from)).chain(rows), &mut [0; N])
+pub(super) fn table<'a>(
+    header: impl IntoIterator<Item = &'a str>,
+    rows: impl IntoIterator<Item = impl Into<Vec<String>>>,
+) -> Result<()> {
+    let header = Vec::from_iter(header.into_iter().map(String::from));
+    let mut widths = vec![0; header.len()];
+    write_rows(iter::once(header).chain(rows.into_iter().map(Into::into)), &mut widths)
 }
 
 /// A table that is written as its rows come, so a column may widen on the way.
@@ -126,9 +135,9 @@ pub(super) fn long_table<const N: usize>(
 }
 
 /// Each column has at least its width in `widths`, which is then raised to what it took.
-fn write_rows<const N: usize>(rows: impl IntoIterator<Item = [String; N]>, widths: &mut [u16; N]) -> Result<()> {
+fn write_rows(rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>, widths: &mut [u16]) -> Result<()> {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).add_rows(rows.into_iter().map(|row| row.map(safe)));
+    table.load_style(presets::NOTHING).add_rows(rows.into_iter().map(|row| row.into_iter().map(safe)));
     let needed = table.column_max_content_widths();
     for ((column, width), needed) in table.column_iter_mut().zip(widths).zip(needed) {
         *width = needed.max(*width);
@@ -139,9 +148,9 @@ fn write_rows<const N: usize>(rows: impl IntoIterator<Item = [String; N]>, width
 }
 
 /// It is written as the rows come.
-pub(super) fn csv<const N: usize>(
-    header: [&str; N],
-    rows: impl Iterator<Item = Result<[String; N], client::Error>>,
+pub(super) fn csv<'a>(
+    header: impl IntoIterator<Item = &'a str>,
+    rows: impl Iterator<Item = Result<impl IntoIterator<Item = String>, client::Error>>,
 ) -> Result<()> {
     // `report` knows a closed pipe only as an `io::Error`.
     let as_io = |error: csv::Error| match error.into_kind() {

@@ -56,6 +56,7 @@ impl Run {
 
 /// A client of an agent that knows this process by its pid. To any other, that would name some other process.
 pub(super) fn local_client(connection: &Connection, command: &str) -> Result<Client> {
+    connection.refuse_ssh(command, &format!("gpufence {command} …"))?;
     let client = connection.client()?;
     ensure!(!client.address().contains("://"), "{command} needs the agent's Unix socket; on another host, use launch");
     let agent = getsockopt(&UnixStream::connect(client.address())?, sockopt::PeerCredentials)?;

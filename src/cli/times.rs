@@ -47,6 +47,21 @@ pub(super) fn local(moment: Timestamp) -> String {
     moment.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S %Z").to_string()
 }
 
+/// The user's zone as an agent takes it: its name, or else its POSIX rule.
+pub(super) fn zone_name() -> Result<String> {
+    let zone = TimeZone::system();
+    // Where it is not known, times are printed in UTC.
+    if let Some(name) = zone.iana_name().or(zone.is_unknown().then_some("UTC")) {
+        return Ok(name.into());
+    }
+    let setting = std::env::var("TZ").unwrap_or_else(|_| "/etc/localtime".into());
+    // A copy of a zone's file has lost its name, and its last line is its rule.
+    let file = std::fs::read(setting.trim_start_matches(':')).map(|file| String::from_utf8_lossy(&file).into_owned());
+    let rule = file.unwrap_or(setting).lines().last().map(String::from);
+    rule.filter(|rule| TimeZone::posix(rule).is_ok())
+        .context("your time zone has no name; set TZ, as in TZ=Europe/Berlin")
+}
+
 /// A sentence from the agent, which writes its times in UTC.
 pub(super) fn localised(sentence: &str) -> String {
     static TIME: LazyLock<Regex> =

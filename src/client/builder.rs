@@ -1,10 +1,12 @@
 //! Addresses and credentials.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{Certificate, Identity, Url};
 
+use super::ssh::{Destination, Tunnel};
 use super::{Cause, Client, Error};
 
 /// Sets up a [`Client`].
@@ -15,11 +17,12 @@ pub struct Builder {
     ca: Option<Vec<u8>>,
     identity: Option<Vec<u8>>,
     timeout: Duration,
+    may_ask: bool,
 }
 
 impl Builder {
     pub(super) fn new(address: String) -> Self {
-        Self { address, token: None, ca: None, identity: None, timeout: Duration::from_secs(90) }
+        Self { address, token: None, ca: None, identity: None, timeout: Duration::from_secs(90), may_ask: true }
     }
 
     /// Sends this bearer token. Space around it is dropped, so it may be a file's whole text.
@@ -46,10 +49,28 @@ impl Builder {
         self
     }
 
-    /// Checks the address and the credentials. It does not connect yet.
+    /// Has ssh fail where it would ask for a password, or whether to trust a host.
+    pub(crate) fn without_prompts(mut self) -> Self {
+        self.may_ask = false;
+        self
+    }
+
+    /// Checks the address and the credentials. It does not connect yet, but for `ssh://` it logs in. That login ends
+    /// with the last clone of the client.
     pub fn build(self) -> Result<Client, Error> {
-        let (http, base) = self.http().map_err(|source| Error::Setup { address: self.address.clone(), source })?;
-        Ok(Client { http, base, address: self.address })
+        let address = self.address.clone();
+        self.client().map_err(|source| Error::Setup { address, source })
+    }
+
+    fn client(self) -> Result<Client, Cause> {
+        if !Destination::is_meant_by(&self.address) {
+            let (http, base) = self.http()?;
+            return Ok(Client { http, base, address: self.address, tunnel: None });
+        }
+        let tunnel = Tunnel::open(&self.address.parse()?, self.timeout, self.may_ask)?;
+        // The login says who the caller is, so no other credentials go there.
+        let (http, base) = Self::new(tunnel.socket_path()).timeout(self.timeout).http()?;
+        Ok(Client { http, base, address: self.address, tunnel: Some(Arc::new(tunnel)) })
     }
 
     /// The HTTP client, and the URL that the address stands for.
@@ -74,7 +95,7 @@ impl Builder {
                 roots if roots.is_empty() => return Err("the CA file has no PEM certificate".into()),
                 roots => http.tls_certs_only(roots),
             },
-            _ => return Err("a URL must start with http:// or https://".into()),
+            _ => return Err("a URL must start with ssh://, http:// or https://".into()),
         };
         if let Some(pem) = &self.identity {
             http = http.identity(Identity::from_pem(pem)?);

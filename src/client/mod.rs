@@ -1,4 +1,4 @@
-//! A blocking client of the agent's HTTP API, over its Unix socket or TCP.
+//! A blocking client of the agent's HTTP API, over its Unix socket, ssh or TCP.
 //!
 //! In async code, make, use and drop it on a thread that may block.
 
@@ -6,10 +6,14 @@ mod builder;
 mod jobs;
 mod retry;
 mod routes;
+pub(crate) mod ssh;
 mod streams;
+
+use std::sync::Arc;
 
 use reqwest::blocking::{RequestBuilder, Response};
 use reqwest::{Method, Url};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use crate::model::DEFAULT_SOCKET;
@@ -37,6 +41,15 @@ pub enum Error {
         /// What went wrong.
         source: Cause,
     },
+    /// The login of an `ssh://` client has ended. The request may have taken effect; repeat it with a new client.
+    #[error("lost the connection to {address}")]
+    #[non_exhaustive]
+    Disconnected {
+        /// The agent's URL.
+        address: String,
+        /// What went wrong.
+        source: Cause,
+    },
     /// Something answered, but not as an agent does.
     #[error("cannot understand the answer from {address}")]
     #[non_exhaustive]
@@ -46,7 +59,7 @@ pub enum Error {
         /// What went wrong.
         source: Cause,
     },
-    /// The address, a token or a certificate is unusable.
+    /// The address, a token or a certificate is unusable, or ssh could not reach the agent.
     #[error("cannot set up a connection to {address}")]
     #[non_exhaustive]
     Setup {
@@ -66,6 +79,10 @@ impl Error {
         }
     }
 
+    pub(crate) fn is_timeout(&self) -> bool {
+        matches!(self, Self::Unreachable { source, .. } if source.downcast_ref().is_some_and(reqwest::Error::is_timeout))
+    }
+
     /// This is what a call gives while the agent restarts.
     pub(crate) fn is_restart(&self) -> bool {
         matches!(self, Self::Unreachable { .. }) || self.code() == Some(Code::NotReady)
@@ -78,10 +95,11 @@ pub struct Client {
     http: reqwest::blocking::Client,
     base: Url,
     address: String,
+    tunnel: Option<Arc<ssh::Tunnel>>,
 }
 
 impl Client {
-    /// `address` is the path of a Unix socket, or an `http://` or `https://` URL.
+    /// `address` is the path of a Unix socket, an `http://` or `https://` URL, or `ssh://[USER@]HOST[:PORT]`.
     pub fn builder(address: impl Into<String>) -> Builder {
         Builder::new(address.into())
     }
@@ -89,6 +107,18 @@ impl Client {
     /// The socket or URL, as it was given.
     pub fn address(&self) -> &str {
         &self.address
+    }
+
+    pub(crate) fn is_through_ssh(&self) -> bool {
+        self.tunnel.is_some()
+    }
+
+    /// For a client through ssh: asks the `gpufence relay` on the agent's host, and not the agent.
+    pub(crate) fn ask_relay<T: DeserializeOwned>(&self, question: &impl Serialize) -> Result<T, Error> {
+        let tunnel = self.tunnel.as_ref().expect("the caller has checked that it is through ssh");
+        let question = serde_json::to_string(question).expect("a question serialises");
+        let answer = tunnel.ask(&question).map_err(|cause| self.cut_off(cause))?;
+        serde_json::from_slice(&answer).map_err(|cause| self.bad_answer(cause))
     }
 
     fn route(&self, method: Method, segments: &[&str]) -> RequestBuilder {
@@ -119,12 +149,16 @@ impl Client {
         Error::BadAnswer { address: self.address.clone(), source: cause.into() }
     }
 
-    /// A stream that broke off.
-    pub(crate) fn cut_off(&self, cause: std::io::Error) -> Error {
-        Error::Unreachable { address: self.address.clone(), source: cause.into() }
+    /// No answer came, or a stream broke off.
+    pub(crate) fn cut_off(&self, cause: impl Into<Cause>) -> Error {
+        let address = self.address.clone();
+        match self.tunnel.as_ref().and_then(|tunnel| tunnel.why_lost()) {
+            Some(why) => Error::Disconnected { address, source: why.into() },
+            None => Error::Unreachable { address, source: cause.into() },
+        }
     }
 
     fn unreachable(&self, cause: reqwest::Error) -> Error {
-        Error::Unreachable { address: self.address.clone(), source: cause.without_url().into() }
+        self.cut_off(cause.without_url())
     }
 }

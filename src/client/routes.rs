@@ -17,6 +17,11 @@ impl Client {
         self.call(self.route(Method::GET, &["node"]))
     }
 
+    /// The same, with a timeout of its own.
+    pub(crate) fn node_within(&self, timeout: Duration) -> Result<Node, Error> {
+        self.call(self.route(Method::GET, &["node"]).timeout(timeout))
+    }
+
     /// Every known GPU, by index.
     pub fn gpus(&self) -> Result<Gpus, Error> {
         self.call(self.route(Method::GET, &["gpus"]))
@@ -158,7 +163,7 @@ impl Client {
         self.call(self.route(Method::PUT, &["allocations", id.as_str(), "launch"]).json(launch))
     }
 
-    /// GPU time, idle time and energy.
+    /// GPU time, idle time, energy and waiting times.
     pub fn usage(&self, query: &UsageQuery) -> Result<Usage, Error> {
         self.call(self.route(Method::GET, &["usage"]).query(query))
     }

@@ -87,20 +87,27 @@ struct Interval {
     labels: BTreeMap<String, String>,
     /// Each with its fraction.
     gpus: Vec<(Option<GpuId>, f64, Amounts)>,
+    /// How many there are, their seconds together, and the longest one's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    waits: Option<(u64, f64, f64)>,
 }
 
 pub(crate) fn interval_to_json(interval: &model::Interval) -> Result<String> {
-    let model::Interval { starts, owner, groups, labels, gpus, .. } = interval.clone();
+    let model::Interval { starts, waits, owner, groups, labels, gpus, .. } = interval.clone();
+    let waits = (waits.count > 0).then_some((waits.count, waits.seconds, waits.longest_seconds));
     let gpus = gpus.into_iter().map(|gpu| (gpu.id, gpu.fraction, gpu.amounts.into())).collect();
-    Ok(serde_json::to_string(&Interval { starts, owner, groups, labels, gpus })?)
+    Ok(serde_json::to_string(&Interval { starts, owner, groups, labels, gpus, waits })?)
 }
 
 pub(crate) fn interval_from_json(id: String, began: i64, ended: i64, json: &[u8]) -> Result<model::Interval> {
-    let Interval { starts, owner, groups, labels, gpus } = serde_json::from_slice(json)?;
+    let Interval { starts, owner, groups, labels, gpus, waits } = serde_json::from_slice(json)?;
+    let (count, seconds, longest) = waits.unwrap_or_default();
+    let waits = model::Waits { count, seconds: possible(seconds), longest_seconds: possible(longest) };
     let read = |(id, fraction, amounts): (_, f64, Amounts)| model::HeldGpu {
         id,
         fraction: possible(fraction),
         amounts: amounts.into(),
     };
-    Ok(model::Interval { id, began, ended, starts, owner, groups, labels, gpus: gpus.into_iter().map(read).collect() })
+    let gpus = gpus.into_iter().map(read).collect();
+    Ok(model::Interval { id, began, ended, starts, waits, owner, groups, labels, gpus })
 }

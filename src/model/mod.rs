@@ -1,6 +1,7 @@
 //! The words that every other module speaks. No I/O.
 
 mod amounts;
+mod calendar;
 mod cgroup;
 mod device;
 mod ending;
@@ -40,6 +41,7 @@ mod usage;
 pub(crate) mod words;
 
 pub(crate) use amounts::Extension;
+pub(crate) use calendar::{Calendar, CalendarUnit};
 pub use cgroup::CgroupVersion;
 pub(crate) use cgroup::{Attached, Cgroup, is_service};
 pub use device::DeviceNumber;
@@ -86,4 +88,7 @@ pub use signal::{EarlySignal, InvalidSignal, Recipients, SignalName};
 pub(crate) use stored::{Archived, Batch, Checkpoint, Lookup, LookupResult};
 pub(crate) use terms::{Condition, Delay, JobChange, NoticeWhen, Terms};
 pub(crate) use time::Now;
-pub(crate) use usage::{HOUR_MICROSECONDS, HeldGpu, Interval, UsageBy, UsageSum, UsageSums};
+pub(crate) use usage::{
+    HOUR_MICROSECONDS, HeldGpu, Interval, MAX_SPLIT_SUMS, UsageBy, UsageKey, UsageSplit, UsageSum, UsageSums, Waits,
+    rounded,
+};

@@ -67,7 +67,7 @@ impl Program {
         Self::ALL.into_iter().find(|program| Path::new(path).file_name().is_some_and(|name| name == program.name()))
     }
 
-    fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Sbatch => "sbatch",
             Self::Srun => "srun",

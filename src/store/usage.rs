@@ -5,7 +5,7 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 use sha2::{Digest, Sha256};
 
 use crate::format::{interval_from_json, interval_to_json};
-use crate::model::{HOUR_MICROSECONDS, HeldGpu, Interval};
+use crate::model::{HOUR_MICROSECONDS, HeldGpu, Interval, Waits};
 
 /// The sums by the hour are kept for good, so they leave out labels that are longer than this together.
 const MAX_FOLDED_LABEL_BYTES: usize = 1024;
@@ -57,7 +57,7 @@ pub(super) fn fold(connection: &mut Connection, count: i64) -> Result<i64> {
 pub(super) fn add_to_hour(connection: &Connection, hold: &Interval, began: i64) -> Result<()> {
     let Some((microseconds, part)) = hold.overlap(began, began + HOUR_MICROSECONDS) else { return Ok(()) };
     let gpus = hold.gpus.iter().map(|gpu| HeldGpu { id: gpu.id.clone(), ..HeldGpu::default() }).collect();
-    let (mut empty, mut label_bytes) = (Interval { starts: 0, gpus, ..hold.clone() }, 0);
+    let (mut empty, mut label_bytes) = (Interval { starts: 0, waits: Waits::default(), gpus, ..hold.clone() }, 0);
     empty.labels.retain(|key, value| {
         label_bytes += key.len() + value.len();
         label_bytes <= MAX_FOLDED_LABEL_BYTES
@@ -66,7 +66,10 @@ pub(super) fn add_to_hour(connection: &Connection, hold: &Interval, began: i64) 
     let mut find =
         connection.prepare_cached("SELECT '', 0, 0, hold FROM usage_by_hour WHERE began = ?1 AND kind = ?2")?;
     let mut sum = find.query_row(params![began, kind], read).optional()?.flatten().unwrap_or(empty);
-    sum.starts += if hold.began >= began { hold.starts } else { 0 };
+    if hold.began >= began {
+        sum.starts += hold.starts;
+        sum.waits.add(hold.waits);
+    }
     for (sum, gpu) in sum.gpus.iter_mut().zip(&hold.gpus) {
         sum.fraction += gpu.fraction * microseconds as f64 / HOUR_MICROSECONDS as f64;
         sum.amounts.add(gpu.amounts, part);
@@ -83,11 +86,11 @@ mod tests {
 
     const MINUTE: i64 = HOUR_MICROSECONDS / 60;
 
-    fn sums(connection: &Connection, by: &str, until: i64) -> Vec<(String, f64, Option<f64>, u64)> {
-        let (mut sums, by) = (UsageSums::new(), by.parse::<UsageBy>().unwrap());
+    fn sums(connection: &Connection, by: &str, until: i64) -> Vec<(String, f64, Option<f64>, u64, Waits)> {
+        let (mut sums, by) = (UsageSums::new(), by.parse::<UsageBy>().unwrap().into());
         each(connection, 0, until * MINUTE, |hold| hold.add_to(&mut sums, &by, 0, until * MINUTE)).unwrap();
-        let rows = sums.into_iter().map(|(key, sum)| (key.unwrap_or_default(), sum));
-        rows.map(|(key, sum)| (key, sum.gpu_seconds / 60.0, sum.amounts.energy_joules, sum.jobs)).collect()
+        let rows = sums.into_iter().map(|(key, sum)| (key.key.unwrap_or_default(), sum));
+        rows.map(|(key, sum)| (key, sum.gpu_seconds / 60.0, sum.amounts.energy_joules, sum.jobs, sum.waits)).collect()
     }
 
     #[test]
@@ -103,6 +106,7 @@ mod tests {
                 began: began * MINUTE,
                 ended: ended * MINUTE,
                 starts: 1,
+                waits: Waits::of_one(began as f64),
                 owner: Some("user:a".into()),
                 groups: vec![7, 8],
                 labels: [("project".into(), project.into())].into(),
@@ -114,7 +118,9 @@ mod tests {
             ["owner", "group", "gpu", "label:project"].map(|by| [120, 999].map(|until| sums(connection, by, until)))
         };
         let before = all(&connection);
-        let expected = [("x".into(), 120.0, Some(700.0), 2), ("y".into(), 15.0, Some(400.0), 1)];
+        let waits = Waits { count: 2, seconds: 90.0, longest_seconds: 60.0 };
+        let expected =
+            [("x".into(), 120.0, Some(700.0), 2, waits), ("y".into(), 15.0, Some(400.0), 1, Waits::of_one(0.0))];
         assert_eq!(before[3][0], expected);
         assert_eq!([1, 10].map(|count| fold(&mut connection, count).unwrap()), [1, 2]);
         assert_eq!(all(&connection), before);

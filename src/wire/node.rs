@@ -23,6 +23,8 @@ pub struct Node {
     pub version: String,
     /// The kernel's, which changes at each boot.
     pub boot_id: String,
+    /// Random, and new at each start of the agent. Two addresses that give the same one lead to one agent.
+    pub instance: String,
     /// Grows with every change, also across restarts.
     pub revision: u64,
     /// The interface that fences new allocations.

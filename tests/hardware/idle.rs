@@ -58,6 +58,6 @@ fn a_jobs_figures_reach_show_usage_and_the_metrics_and_outlive_its_record() {
         assert!(host.get("/metrics").as_str().unwrap().contains(&series), "{series}");
     }
     let csv = host.cli(&["usage", "--by", "label:project", "--csv"]).1;
-    assert!(csv.lines().nth(1).is_some_and(|row| row.starts_with("'=1+1,") && row.ends_with(",7200.000,1")), "{csv}");
+    assert!(csv.lines().nth(1).is_some_and(|row| row.starts_with("'=1+1,") && row.contains(",7200.000,1,1,")), "{csv}");
     assert!(host.refused("invalid_request", "GET", "/v1/usage?by=colour", Value::Null).contains("label:KEY"));
 }

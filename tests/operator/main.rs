@@ -9,6 +9,7 @@ mod support;
 mod cuda;
 mod doctor;
 mod drain;
+mod hosts;
 mod messages;
 mod metrics;
 mod page;

@@ -123,3 +123,70 @@ fn the_command_prints_a_table_or_json_and_names_a_bad_period() {
     assert!(host.cli(&["usage", "--since", "1h", "--until", "2h"]).2.contains("is after until"));
     assert!(host.refused("invalid_request", "GET", "/v1/usage?since=monday", Value::Null).contains("since"));
 }
+
+#[test]
+fn a_wait_counts_once_where_its_job_starts_and_outlives_the_record() {
+    let mut host = Host::mock();
+    host.set(json!({"retention_seconds": 1})).start();
+    let first = host.grant_gpus("first", 8);
+    host.expect(202, "PUT", "/v1/allocations/second", json!({"gpu_count": 1, "queue": true}));
+    host.release("first");
+    eventually("its turn", || host.allocation("second")["state"] == "active");
+    let second = host.release("second");
+    eventually("the record to be dropped", || host.call("GET", "/v1/allocations/second", Value::Null).0 == 404);
+    host.restart();
+    let waits = [&first, &second].map(|one| at(one, "granted_at").duration_since(at(one, "created_at")).as_secs_f64());
+    let row = |query: &str| host.get(&format!("/v1/usage?{query}"))["usage"][0].clone();
+    assert_eq!(row("")["started_jobs"], 2);
+    assert_close(row("")["mean_wait_seconds"].as_f64().unwrap(), (waits[0] + waits[1]) / 2.0);
+    assert_close(row("")["max_wait_seconds"].as_f64().unwrap(), waits[0].max(waits[1]));
+    let later = row(&format!("since={}", at(&second, "granted_at") + SignedDuration::from_micros(2)));
+    assert_eq!(
+        [&later["jobs"], &later["started_jobs"], &later["mean_wait_seconds"]],
+        [&json!(1), &json!(0), &Value::Null]
+    );
+}
+
+#[test]
+fn it_is_split_at_the_users_midnights_and_by_a_second_key() {
+    let mut host = Host::mock();
+    host.start();
+    host.grant("job", json!({"gpu_count": 2, "labels": {"project": "x"}}));
+    host.release("job");
+    host.crash();
+    // In Berlin, from 23:00 on the last day of March until 03:00.
+    let times =
+        ["2026-03-31T21:00:00Z", "2026-04-01T01:00:00Z"].map(|at| at.parse::<Timestamp>().unwrap().as_microsecond());
+    let store = rusqlite::Connection::open(host.dir.join("state/state.db")).unwrap();
+    store.execute("INSERT INTO usage SELECT ?2, 'earlier', ?1, hold FROM usage LIMIT 1", times).unwrap();
+    host.start();
+    let printed = |zone: &str, flags: &str| {
+        let mut command = host.command(&["usage", "--until", "2026-05-01"]);
+        String::from_utf8(command.args(flags.split(' ')).env("TZ", zone).output().unwrap().stdout).unwrap()
+    };
+    let cells = |text: String, count: usize| {
+        let words =
+            |line: &str| Vec::from_iter(line.split([' ', ',']).filter(|word| !word.is_empty()).take(count)).join(" ");
+        Vec::from_iter(text.lines().skip(1).map(words))
+    };
+    let copy = host.dir.join("localtime");
+    std::fs::copy("/usr/share/zoneinfo/Europe/Berlin", &copy).unwrap();
+    for berlin in ["Europe/Berlin", "CET-1CEST,M3.5.0,M10.5.0/3", copy.to_str().unwrap()] {
+        let rows = cells(printed(berlin, "--per day --by label:project --csv"), 3);
+        assert_eq!(rows, ["2026-03-31 x 7200.000", "2026-04-01 x 21600.000"], "{berlin}");
+    }
+    let table = cells(printed("UTC", "--per month --by label:project --then-by gpu"), 2);
+    let expected = ["2026-03 x", "2026-03 x", "2026-03 total", "2026-04 x", "2026-04 x", "2026-04 total", "all total"];
+    assert_eq!(table[..7], expected);
+    let total = cells(printed("UTC", "--per month --by gpu"), 8).swap_remove(6);
+    assert_eq!(total, "all total 8.00 28800 100% - - 1");
+
+    let rows = host.get("/v1/usage?until=2026-05-01T00:00:00Z&per=month&by=gpu&then_by=group")["usage"].clone();
+    let row = ["period", "second_key", "gpu_seconds", "started_jobs"].map(|field| [&rows[0][field], &rows[3][field]]);
+    let group = &host.get("/v1/usage?by=group")["usage"][0]["key"];
+    assert_eq!(json!(row), json!([["2026-03", "2026-04"], [group, group], [10800.0, 3600.0], [1, 0]]));
+    for (query, cause) in [("per=week", "day or month"), ("time_zone=Mars", "Mars"), ("then_by=owner", "the same")] {
+        assert!(host.refused("invalid_request", "GET", &format!("/v1/usage?{query}"), Value::Null).contains(cause));
+    }
+    assert!(host.cli(&["usage", "--by", "month"]).2.contains("--per month"));
+}

@@ -17,6 +17,7 @@ LOOKS = re.compile(r"gpufence (jobs|show|status|logs|usage|exec)\b")
 VARYING = {
     r"-[0-9a-f]{10}\b": "-ID",
     r"\d{4}-\d\d-\d\d [\d:]+ UTC": "TIME",
+    r"\b\d{4}-\d\d\b": "MONTH",
     r"\b(\d+[dhms])+\b(?! *\.)": "SPAN",
     # The programs that stand in for the users' do no work.
     r"idle SPAN": "in use",

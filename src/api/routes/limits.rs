@@ -6,8 +6,7 @@ use utoipa::IntoParams;
 
 use crate::agent::{self, blocking, gpu_name};
 use crate::api::extract::{Body, Call, Query};
-use crate::api::view::rounded;
-use crate::model::{self, Owner, Refusal};
+use crate::model::{self, Owner, Refusal, rounded};
 use crate::process::users;
 use crate::wire::{Estimate, GroupTotal, Limits, Request};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::agent::{Caller, Snapshot};
-use crate::model::{ExitStatus, Extension, Phase, Record, Role};
+use crate::model::{ExitStatus, Extension, Phase, Record, Role, rounded};
 use crate::wire::{self, State};
 
 pub(in crate::api) fn state(record: &Record) -> State {
@@ -142,9 +142,4 @@ fn stats(record: &Record) -> wire::Stats {
         energy_joules: totals.energy_joules.map(rounded),
         peak_memory_mib: record.resources().and_then(|resources| resources.memory.peak_mib),
     }
-}
-
-/// Times are kept to the microsecond.
-pub(in crate::api) fn rounded(amount: f64) -> f64 {
-    (amount * 1e6).round() / 1e6
 }

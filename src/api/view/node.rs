@@ -66,6 +66,7 @@ pub(in crate::api) fn node(agent: &Agent, snapshot: &Snapshot) -> wire::Node {
         url: settings.node.advertise_url.as_ref().map(|url| url.0.clone()).or_else(|| listening_url(agent)),
         version: env!("CARGO_PKG_VERSION").into(),
         boot_id: size.boot_id.clone(),
+        instance: agent.instance.clone(),
         revision: snapshot.revision,
         cgroup_version: agent.fence.version(),
         enforcing: agent.fence.is_enforcing(),

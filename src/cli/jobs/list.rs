@@ -1,25 +1,28 @@
 //! `jobs`: a table of jobs, or their attempts as JSON or CSV. Each is written page by page.
 
+use std::process::ExitCode;
+
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;
 
 use super::describe::{command_line, outcome_words, progress, user};
 use super::find::find_one;
-use super::{pages, trace};
+use super::{all_hosts, pages, trace};
 use crate::cli::connect::Connection;
+use crate::cli::hosts::AllHosts;
 use crate::cli::{output, times};
 use crate::client::{self, Client};
 use crate::model::outcome::is_failure;
 use crate::wire::{Allocation, AllocationFilter, Job, JobFilter, Outcome, State, word};
 
-const HEADER: [&str; 9] = ["JOB", "NUMBER", "NAME", "USER", "GPUS", "STATE", "SUBMITTED", "RAN", "COMMAND"];
+pub(super) const HEADER: [&str; 9] = ["JOB", "NUMBER", "NAME", "USER", "GPUS", "STATE", "SUBMITTED", "RAN", "COMMAND"];
 const COMMAND_COLUMNS: usize = 40;
 
 #[derive(Args)]
 pub(in crate::cli) struct Jobs {
     /// List the members of this array, in place of one row for each job or array
-    #[arg(value_name = "ARRAY", conflicts_with_all = ["all", "user"])]
+    #[arg(value_name = "ARRAY", conflicts_with_all = ["all", "user", "all_hosts"])]
     array: Option<String>,
     /// Everybody's jobs
     #[arg(short, long)]
@@ -35,7 +38,9 @@ pub(in crate::cli) struct Jobs {
     since: Option<Timestamp>,
     /// Write those that have started as CSV, which `replay` reads
     #[arg(long, conflicts_with = "json")]
-    csv: bool,
+    pub(super) csv: bool,
+    #[command(flatten)]
+    hosts: AllHosts,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -62,7 +67,7 @@ impl Wanted {
     }
 }
 
-type List<'a, Item> = Box<dyn Iterator<Item = Result<Item, client::Error>> + 'a>;
+pub(super) type List<'a, Item> = Box<dyn Iterator<Item = Result<Item, client::Error>> + 'a>;
 
 /// `alice` and `user:alice` name the same owner.
 pub(super) fn owner_named(name: &str) -> String {
@@ -70,7 +75,14 @@ pub(super) fn owner_named(name: &str) -> String {
 }
 
 impl Jobs {
-    pub(in crate::cli) fn execute(self, connection: &Connection) -> Result<()> {
+    pub(in crate::cli) fn execute(self, connection: &Connection) -> Result<ExitCode> {
+        match self.hosts.hosts(connection)? {
+            Some(hosts) => all_hosts::list(&self, hosts, connection.json),
+            None => self.list(connection).map(|()| ExitCode::SUCCESS),
+        }
+    }
+
+    fn list(&self, connection: &Connection) -> Result<()> {
         let client = connection.client()?;
         let array = self.array.as_ref().map(|word| find_one(&client, word)).transpose()?;
         if connection.json {
@@ -84,18 +96,27 @@ impl Jobs {
             let origin = oldest.map_or_else(Timestamp::now, |job| job.created_at);
             return trace::write(self.attempts(&client, array), origin);
         }
-        let is_failed = self.state == Some(Wanted::Failed);
-        let state = self.state.filter(|_| !is_failed).map(Wanted::state);
-        let mut jobs = jobs(&client, array, JobFilter { state, failed: is_failed, ..self.filter() }).peekable();
+        let mut jobs = self.jobs(&client, array).peekable();
         if jobs.peek().is_none() {
-            return output::line(if self.filter().mine {
-                "you have no such jobs; for everybody's: gpufence jobs --all"
-            } else {
-                "there are no such jobs"
-            });
+            return output::line(self.when_there_are_none());
         }
         let now = Timestamp::now();
         output::long_table(HEADER, jobs.map(|job| Ok(row(&job?, now))))
+    }
+
+    pub(super) fn when_there_are_none(&self) -> &'static str {
+        if self.filter().mine {
+            "you have no such jobs; for everybody's: gpufence jobs --all"
+        } else {
+            "there are no such jobs"
+        }
+    }
+
+    /// Those that the table lists.
+    pub(super) fn jobs<'a>(&self, client: &'a Client, array: Option<Job>) -> List<'a, Job> {
+        let is_failed = self.state == Some(Wanted::Failed);
+        let state = self.state.filter(|_| !is_failed).map(Wanted::state);
+        jobs(client, array, JobFilter { state, failed: is_failed, ..self.filter() })
     }
 
     /// Whose jobs, and since when.
@@ -105,7 +126,7 @@ impl Jobs {
     }
 
     /// Each attempt that fits, of each job and each member of an array.
-    fn attempts<'a>(&'a self, client: &'a Client, array: Option<Job>) -> List<'a, Allocation> {
+    pub(super) fn attempts<'a>(&'a self, client: &'a Client, array: Option<Job>) -> List<'a, Allocation> {
         let JobFilter { mine, owner, since, .. } = self.filter();
         let attempts: List<Allocation> = if self.state.is_some() && array.is_none() {
             // An attempt's state need not be its job's, so a list of jobs could not leave any out.
@@ -137,7 +158,7 @@ fn jobs(client: &Client, array: Option<Job>, filter: JobFilter) -> List<'_, Job>
     }
 }
 
-fn row(job: &Job, now: Timestamp) -> [String; 9] {
+pub(super) fn row(job: &Job, now: Timestamp) -> [String; 9] {
     let mut command = command_line(job.command.as_deref().unwrap_or_default());
     if let Some((cut, _)) = command.char_indices().nth(COMMAND_COLUMNS) {
         command.replace_range(cut.., "…");

@@ -1,5 +1,6 @@
 //! The commands of the batch queue. They report a job's outcome as the agent gives it, and judge nothing themselves.
 
+mod all_hosts;
 mod cancel;
 mod control;
 mod describe;
@@ -23,5 +24,5 @@ pub(super) use find::find_attempts;
 pub(super) use list::Jobs;
 pub(super) use pages::active;
 pub(super) use show::Show;
-pub(super) use submit::Submit;
+pub(super) use submit::{Submit, check_for_another_host};
 pub(super) use wait::Wait;

@@ -8,7 +8,7 @@ use crate::cli::output;
 use crate::client;
 use crate::wire::{Allocation, word};
 
-const HEADER: [&str; 10] = [
+pub(super) const HEADER: [&str; 10] = [
     "submit_seconds",
     "user",
     "gpus",
@@ -30,7 +30,8 @@ pub(super) fn write(
     output::csv(HEADER, attempts.filter_map(|attempt| attempt.map(|attempt| row(&attempt, origin, now)).transpose()))
 }
 
-fn row(attempt: &Allocation, origin: Timestamp, now: Timestamp) -> Option<[String; 10]> {
+/// `None` unless it has started.
+pub(super) fn row(attempt: &Allocation, origin: Timestamp, now: Timestamp) -> Option<[String; 10]> {
     // The clock may have been set back in between.
     let seconds = |from: Timestamp, to: Timestamp| format!("{:.3}", to.duration_since(from).as_secs_f64().max(0.0));
     Some([

@@ -94,6 +94,8 @@ pub(super) fn print(
             Ok(0) => return Ok(out.write_all(printable.finish().as_bytes())?),
             Ok(count) => &buffer[..count],
             Err(_) if follow => {
+                // Through ssh, a stream that nobody reads would hold up the new one.
+                drop(log);
                 std::thread::sleep(Duration::from_millis(200));
                 log = through_restarts(|| client.logs(id, stream, offset, follow))?;
                 continue;

@@ -179,9 +179,10 @@ fn the_first_releases_usage_and_pulse_still_count() {
     old.connection.execute_batch(rows).unwrap();
     assert_eq!(open(old.dir.path()).1.checkpoint.unwrap().at.wall, at(9));
     let mut sums = UsageSums::new();
-    let add = |interval: crate::model::Interval| interval.add_to(&mut sums, &UsageBy::Owner, 0, HOUR_MICROSECONDS);
+    let add =
+        |interval: crate::model::Interval| interval.add_to(&mut sums, &UsageBy::Owner.into(), 0, HOUR_MICROSECONDS);
     reader(old.dir.path()).intervals(0, HOUR_MICROSECONDS, add).unwrap();
-    let sums = Vec::from_iter(sums.into_iter().map(|(owner, sum)| (owner, sum.gpu_seconds, sum.jobs)));
+    let sums = Vec::from_iter(sums.into_iter().map(|(owner, sum)| (owner.key, sum.gpu_seconds, sum.jobs)));
     assert_eq!(sums, [(None, 1800.0, 1), (Some("user:a".into()), 1020.0, 2)]);
 }
 

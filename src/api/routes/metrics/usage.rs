@@ -10,7 +10,7 @@ use prometheus_client::registry::Registry;
 
 use super::Labels;
 use crate::agent::Agent;
-use crate::model::{UsageBy, UsageSum};
+use crate::model::{UsageBy, UsageSplit, UsageSum};
 
 /// Of each kind of key, those that have used the most.
 const MAX_KEYS: usize = 256;
@@ -55,14 +55,14 @@ fn read(agent: &Agent) -> Option<Sums> {
     let labels = agent.settings.api.metrics_labels.iter().map(|key| format!("label:{key}"));
     let names = ["owner", "group", "gpu"].map(String::from).into_iter().chain(labels);
     let names = std::collections::BTreeSet::from_iter(names).into_iter();
-    let (names, bys): (Vec<String>, Vec<UsageBy>) =
-        names.filter_map(|name| Some((name.clone(), name.parse().ok()?))).unzip();
+    let (names, splits): (Vec<String>, Vec<UsageSplit>) =
+        names.filter_map(|name| Some((name.clone(), name.parse::<UsageBy>().ok()?.into()))).unzip();
     let (began, mut all) = (Instant::now(), Vec::new());
-    for (name, sums) in names.into_iter().zip(agent.usage(&bys, None, None).ok()?) {
+    for (name, sums) in names.into_iter().zip(agent.usage(&splits, None, None).ok()?) {
         let mut sums = Vec::from_iter(sums);
         sums.sort_by(|a, b| b.1.gpu_seconds.total_cmp(&a.1.gpu_seconds));
         let labels = |key: Option<String>| vec![("by", name.clone()), ("key", key.unwrap_or_else(|| "(none)".into()))];
-        all.extend(sums.into_iter().take(MAX_KEYS).map(|(key, sum)| (labels(key), sum)));
+        all.extend(sums.into_iter().take(MAX_KEYS).map(|(key, sum)| (labels(key.key), sum)));
     }
     Some(Sums { all, good_until: Instant::now() + began.elapsed() * REUSE })
 }

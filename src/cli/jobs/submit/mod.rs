@@ -1,22 +1,27 @@
 //! `submit`: queue a command, to run later without a terminal.
 
 mod paths;
+mod remote;
 mod surprises;
 mod terms;
 
 use std::collections::BTreeMap;
 use std::iter;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use serde::{Deserialize, Serialize};
 
 use super::pages;
 use crate::cli::connect::{Connection, through_restarts};
 use crate::cli::output;
 use crate::cli::request::RequestFlags;
+use crate::client::Error;
 use crate::model::{Patterns, member_id};
 use crate::process::{short_host_name, surroundings, user_name};
 use crate::wire::{AllocationId, ArrayRequest, JobRequest, Launch, Request, State};
+pub(in crate::cli) use remote::check_for_another_host;
 
 #[derive(Args)]
 pub(in crate::cli) struct Submit {
@@ -39,12 +44,23 @@ pub(in crate::cli) struct Submit {
     terms: terms::TermsFlags,
 }
 
+/// What a look at the job's own host has found.
+#[derive(Serialize, Deserialize)]
+struct Checked {
+    /// As it is to be sent.
+    launch: Launch,
+    /// `None` if an earlier job has yet to make it.
+    program: Option<PathBuf>,
+    notes: Vec<String>,
+    note_if_it_waits: Option<String>,
+}
+
 impl Submit {
     pub(in crate::cli) fn execute(self, connection: &Connection) -> Result<()> {
         let client = connection.client()?;
         ensure!(
-            !client.address().contains("://"),
-            "submit needs the agent's Unix socket; on another host, use allocate and launch"
+            client.is_through_ssh() || !client.address().contains("://"),
+            "submit needs the agent's Unix socket, or --agent ssh://HOST; with a token, use allocate and launch"
         );
         let (id, needs) = self.request.into_request("job")?;
         let members = ids_and_indexes(&id, self.array.as_ref())?;
@@ -58,17 +74,18 @@ impl Submit {
                 Err(_) if names_itself => bail!("{id} cannot run after itself, which would be a cycle"),
                 request => request?,
             };
-        let [program_is_to_come, output_is_to_come] = check_paths(&request, &members)?;
-        request.launch = Launch { paths_checked: true, program_is_to_come, output_is_to_come, ..request.launch };
-        if request.notice.as_ref().is_some_and(|notice| notice.mail.is_some()) {
-            let folders = format!("{}:/usr/sbin:/usr/lib", std::env::var("PATH").unwrap_or_default());
-            if paths::check_program("sendmail", Some(&folders)).is_err() {
-                output::note("gpufence: this host has no sendmail, so --mail will fail. --on-end can post to a chat");
-            }
-        }
+        let checked =
+            if client.is_through_ssh() { remote::check_there(&client, &id, &request) } else { check(&id, &request) }?;
+        request.launch = checked.launch;
         // The agent may have stored it before it went away. Then the repeat finds it, and changes nothing.
-        let job = through_restarts(|| client.submit(&id, &request))?;
-        surprises::tell_of_script(&request.launch.command, job.state == State::Queued && job.waiting.is_some());
+        let job = through_restarts(|| client.submit(&id, &request)).map_err(|error| match error {
+            Error::Refused(_) => error.into(),
+            _ => output::hint(error, format!("the job may have been queued; look for {id} before you submit it again")),
+        })?;
+        let is_waiting = job.state == State::Queued && job.waiting.is_some();
+        for note in checked.notes.into_iter().chain(checked.note_if_it_waits.filter(|_| is_waiting)) {
+            output::note(format_args!("gpufence: {note}"));
+        }
         if connection.json {
             return output::json_list("allocations", pages::last_attempts(&client, vec![job]));
         }
@@ -100,10 +117,34 @@ fn ids_and_indexes(id: &AllocationId, array: Option<&ArrayRequest>) -> Result<Ve
     array.indexes.as_slice().iter().map(|index| Ok((member_id(id, *index)?, Some(*index)))).collect()
 }
 
+/// Whether the job could start from this process's working folder.
+fn check(id: &AllocationId, request: &JobRequest) -> Result<Checked> {
+    let (launch, mut notes) = (&request.launch, Vec::new());
+    let search_path = launch.env.get("PATH").map(String::as_str);
+    let program = paths::check_program(&launch.command[0], search_path);
+    let found = program.as_ref().ok().cloned();
+    let members = ids_and_indexes(id, request.array.as_ref())?;
+    let [program_is_to_come, output_is_to_come] = check_paths(request, &members, program.map(drop), &mut notes)?;
+    if request.notice.as_ref().is_some_and(|notice| notice.mail.is_some()) {
+        let folders = format!("{}:/usr/sbin:/usr/lib", search_path.unwrap_or_default());
+        if paths::check_program("sendmail", Some(&folders)).is_err() {
+            notes.push("the job's host has no sendmail, so --mail will fail. --on-end can post to a chat".into());
+        }
+    }
+    let (note, note_if_it_waits) = surprises::about_script(&launch.command);
+    notes.extend(note);
+    let launch = Launch { paths_checked: true, program_is_to_come, output_is_to_come, ..launch.clone() };
+    Ok(Checked { launch, program: found, notes, note_if_it_waits })
+}
+
 /// Whether the program is missing, and whether an output's folder is. That is an error, unless an earlier job may make it.
-fn check_paths(request: &JobRequest, members: &[(AllocationId, Option<u32>)]) -> Result<[bool; 2]> {
+fn check_paths(
+    request: &JobRequest,
+    members: &[(AllocationId, Option<u32>)],
+    program: Result<(), paths::Unusable>,
+    notes: &mut Vec<String>,
+) -> Result<[bool; 2]> {
     let launch = &request.launch;
-    let program = paths::check_program(&launch.command[0], launch.env.get("PATH").map(String::as_str));
     let (user, host) = (&user_name(nix::unistd::getuid().as_raw()), &short_host_name());
     let name = request.name.as_deref().unwrap_or_else(|| launch.command[0].rsplit('/').next().unwrap_or_default());
     // Its number is not known yet. That matters only in the name of a folder, which cannot be there for it.
@@ -124,7 +165,7 @@ fn check_paths(request: &JobRequest, members: &[(AllocationId, Option<u32>)]) ->
         first_missing.get_or_insert(unusable.error);
     }
     if let Some(error) = &first_missing {
-        output::note(format_args!("gpufence: {error:#}. The job fails unless one that it runs after changes that."));
+        notes.push(format!("{error:#}. The job fails unless one that it runs after changes that."));
     }
     Ok(is_missing)
 }

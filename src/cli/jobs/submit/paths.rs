@@ -45,7 +45,7 @@ pub(super) fn working_folder() -> Result<String> {
 }
 
 /// Looks for the program as `execvp` will, in `search_path` unless it has a slash.
-pub(super) fn check_program(program: &str, search_path: Option<&str>) -> Result<(), Unusable> {
+pub(super) fn check_program(program: &str, search_path: Option<&str>) -> Result<PathBuf, Unusable> {
     let found = if program.contains('/') {
         executable(Path::new(program)).map(|()| program.into())
     } else {
@@ -61,8 +61,8 @@ pub(super) fn check_program(program: &str, search_path: Option<&str>) -> Result<
             unusable
         }
     })?;
-    let Some(interpreter) = interpreter_of(&file) else { return Ok(()) };
-    executable(Path::new(&interpreter)).map_err(|cause| {
+    let Some(interpreter) = interpreter_of(&file) else { return Ok(file) };
+    executable(Path::new(&interpreter)).map(|()| file).map_err(|cause| {
         let unusable = Unusable::new(cause, format!("cannot run {interpreter:?}, the interpreter of {program:?}"));
         if interpreter.ends_with('\r') {
             Unusable { is_missing: false, ..unusable }.with_hint("its lines end as on Windows; dos2unix converts them")

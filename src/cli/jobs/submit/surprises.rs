@@ -44,17 +44,17 @@ fn script_of(command: &[String]) -> Option<(&String, String)> {
     (!head.is_empty() && (is_given || head.starts_with("#!"))).then_some((name, head))
 }
 
-/// For a job that has been submitted.
-pub(super) fn tell_of_script(command: &[String], is_waiting: bool) {
-    let Some((name, head)) = script_of(command) else { return };
+/// What to tell of a job's script at once, and what only if the job has to wait.
+pub(super) fn about_script(command: &[String]) -> (Option<String>, Option<String>) {
+    let Some((name, head)) = script_of(command) else { return (None, None) };
     if head.lines().any(|line| line.starts_with("#SBATCH")) {
-        output::note(format_args!(
-            "gpufence: submit ignores the #SBATCH lines in {name}. To have them read, use `sbatch {name}`; \
+        let note = format!(
+            "submit ignores the #SBATCH lines in {name}. To have them read, use `sbatch {name}`; \
              `gpufence slurm-commands DIR` puts sbatch into DIR"
-        ));
-    } else if is_waiting {
-        output::note(format_args!(
-            "gpufence: {name} is read when the job starts, with any edits until then. To run it as it is now, submit a copy"
-        ));
+        );
+        return (Some(note), None);
     }
+    let note =
+        format!("{name} is read when the job starts, with any edits until then. To run it as it is now, submit a copy");
+    (None, Some(note))
 }

@@ -68,7 +68,7 @@ fn each_hour_is_handed_to_the_store_once_even_if_the_disk_is_full_for_a_while() 
     assert!(holds.len() >= 3 && holds.windows(2).all(|pair| pair[0].ended == pair[1].began), "{holds:?}");
     let uncounted = Interval::of(world.record("job"), world.now.wall);
     let mut sums = UsageSums::new();
-    holds.iter().chain(&uncounted).for_each(|hold| hold.add_to(&mut sums, &UsageBy::Owner, 0, i64::MAX));
-    let sum = sums[&Some("user:user1000".into())];
+    holds.iter().chain(&uncounted).for_each(|hold| hold.add_to(&mut sums, &UsageBy::Owner.into(), 0, i64::MAX));
+    let sum = sums[&crate::model::UsageKey { key: Some("user:user1000".into()), ..Default::default() }];
     assert_eq!((sum.jobs, sum.amounts.energy_joules, sum.gpu_seconds.round()), (1, Some(300.0), 4.0 * 3601.0));
 }
