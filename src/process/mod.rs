@@ -32,7 +32,7 @@ pub(crate) use exit_code::ExitCodeReader;
 pub(crate) use list::all;
 pub(crate) use lock::lock;
 pub(crate) use peer::serving;
-pub(crate) use recipients::{Processes, Spared};
+pub(crate) use recipients::{Processes, Termination};
 pub(crate) use stderr::open_stderr;
 pub(crate) use users::user_name;
 

@@ -3,7 +3,7 @@
 //! To signal them all at once will not do. A data loader dies of a signal that is not from its parent, and the trainer
 //! then raises an error. To signal only the command will not do either: a shell passes no signal on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use nix::sys::signal::Signal;
@@ -31,11 +31,59 @@ pub(crate) struct Processes {
     children: BTreeMap<u32, Vec<u32>>,
 }
 
+/// How far the SIGTERM of one ending has come.
+pub(crate) struct Termination {
+    signalled: BTreeSet<ProcessId>,
+    spared: Vec<Spared>,
+}
+
 /// A process that is spared for as long as one of `for_sake_of` lives.
-#[derive(Debug, PartialEq)]
-pub(crate) struct Spared {
-    pub process: ProcessId,
-    pub for_sake_of: Vec<ProcessId>,
+struct Spared {
+    process: ProcessId,
+    for_sake_of: Vec<ProcessId>,
+}
+
+impl Termination {
+    /// With the pids that get it first.
+    pub(crate) fn begin(processes: &Processes) -> (Self, Vec<u32>) {
+        let spared = processes.spared();
+        let first = processes.by_pid.values().filter(|one| !spared.contains_key(&one.id.pid)).map(|one| one.id);
+        let signalled = BTreeSet::from_iter(first);
+        let pids = signalled.iter().map(|process| process.pid).collect();
+        (Self { signalled, spared: spared.into_values().collect() }, pids)
+    }
+
+    pub(crate) fn spared_count(&self) -> usize {
+        self.spared.len()
+    }
+
+    /// Stops sparing, and gives, the processes that nobody needs any more.
+    pub(crate) fn take_unneeded(&mut self, is_alive: impl Fn(ProcessId) -> bool) -> Vec<ProcessId> {
+        let unneeded = self.spared.extract_if(.., |one| !one.for_sake_of.iter().copied().any(&is_alive));
+        unneeded.map(|one| one.process).collect()
+    }
+
+    /// The pids that get it along with `first`: those, and all that they have forked during the grace. Parents come
+    /// before their children, so that none has the time to replace one.
+    pub(crate) fn with_offspring(&mut self, first: Vec<ProcessId>, processes: &Processes) -> Vec<u32> {
+        let spared = BTreeSet::from_iter(self.spared.iter().map(|one| one.process));
+        let (mut next, mut pids) = (first, Vec::new());
+        while let Some(process) = next.pop() {
+            let is_there = processes.by_pid.get(&process.pid).is_some_and(|one| one.id == process);
+            if is_there && !spared.contains(&process) && self.signalled.insert(process) {
+                pids.push(process.pid);
+                next.extend(processes.children_of(process.pid).map(|child| child.id));
+            }
+        }
+        pids
+    }
+
+    /// Late in the grace: the pids of all that have not had it, less what is helping a process that has.
+    pub(crate) fn rest(mut self, processes: &Processes) -> Vec<u32> {
+        let orphans = processes.by_pid.values().filter(|one| !processes.by_pid.contains_key(&one.parent));
+        let first = self.spared.drain(..).map(|one| one.process).chain(orphans.map(|one| one.id)).collect();
+        self.with_offspring(first, processes)
+    }
 }
 
 impl Traits {
@@ -80,7 +128,7 @@ impl Processes {
     }
 
     /// For a signal that is to end the job: by pid, those that do not get it at first.
-    pub(crate) fn spared(&self) -> BTreeMap<u32, Spared> {
+    fn spared(&self) -> BTreeMap<u32, Spared> {
         let mut for_sake_of: BTreeMap<u32, Vec<ProcessId>> = BTreeMap::new();
         let mut writers: BTreeMap<&str, ProcessId> = BTreeMap::new();
         for one in self.by_pid.values().filter(|one| one.has_handler) {
@@ -109,8 +157,12 @@ impl Processes {
 
     /// Its children that run the same program.
     fn workers_of(&self, parent: &Traits) -> Vec<&Traits> {
-        let children = self.children.get(&parent.id.pid).into_iter().flatten().map(|pid| &self.by_pid[pid]);
+        let children = self.children_of(parent.id.pid);
         children.filter(|child| child.program.is_some() && child.program == parent.program).collect()
+    }
+
+    fn children_of(&self, pid: u32) -> impl Iterator<Item = &Traits> {
+        self.children.get(&pid).into_iter().flatten().map(|pid| &self.by_pid[pid])
     }
 }
 
@@ -124,8 +176,7 @@ mod tests {
     }
 
     fn first_round(all: &[Traits]) -> Vec<u32> {
-        let spared = Processes::of(all.iter().cloned()).spared();
-        all.iter().map(|one| one.id.pid).filter(|pid| !spared.contains_key(pid)).collect()
+        Termination::begin(&Processes::of(all.iter().cloned())).1
     }
 
     #[test]
@@ -133,6 +184,19 @@ mod tests {
         let all = [process(2, 1, "bash", false), process(3, 2, "python", true), process(4, 3, "python", true)];
         assert_eq!(first_round(&all), [2, 3]);
         assert_eq!(Processes::of(all.into_iter()).handlers(), [3]);
+    }
+
+    #[test]
+    fn what_is_forked_in_the_grace_gets_it_with_its_worker_or_late_but_not_while_it_helps_to_save() {
+        let mut all = vec![process(2, 1, "python", true), process(3, 2, "python", false)];
+        let begin = |all: &[Traits]| Termination::begin(&Processes::of(all[..2].iter().cloned())).0;
+        all.extend([process(4, 3, "ffmpeg", false), process(5, 2, "cp", false), process(6, 1, "daemon", false)]);
+        assert_eq!(begin(&all).rest(&Processes::of(all.iter().cloned())), [6, 3, 4]);
+
+        let mut termination = begin(&all);
+        assert_eq!(termination.take_unneeded(|_| true), []);
+        let unneeded = termination.take_unneeded(|process| process.pid != 2);
+        assert_eq!(termination.with_offspring(unneeded, &Processes::of(all[1..].iter().cloned())), [3, 4]);
     }
 
     #[test]

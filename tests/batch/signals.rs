@@ -5,7 +5,7 @@ use crate::support::*;
 
 /// It saves on the signal in `$1`, and cannot once its worker has died. Both are the same program.
 const TRAINER: &str = r#"#!/bin/sh
-sh -c 'while :; do sleep 0.1; done' & worker=$!
+sh -c 'sleep 600 & while :; do wait; sleep 600 & done' & worker=$!
 trap 'sleep 0.5; grep -q "^State:.[RS]" /proc/$worker/status && echo whole; exit' $1
 touch ready-$GPUFENCE_JOB
 while :; do sleep 0.1; done"#;
@@ -18,6 +18,17 @@ fn a_trainer_saves_while_its_worker_and_its_tee_live_and_the_rest_end_with_it() 
     lab.awaits("ready-job");
     lab.alice(&["cancel", "job"]);
     assert_eq!((&lab.ended("job")["outcome"], lab.lines("saved")), (&json!("cancelled"), vec!["whole".to_owned()]));
+}
+
+#[test]
+fn what_is_left_behind_during_the_grace_gets_sigterm_before_sigkill() {
+    let Some(lab) = Lab::open(json!({})) else { return };
+    lab.write_program("late", "#!/bin/sh\ntrap 'touch told; exit' TERM; sleep 600 & wait");
+    lab.submit("job", "--grace 8s", "trap './late & exit' TERM; touch ready; while :; do sleep 0.05; done");
+    lab.awaits("ready");
+    lab.alice(&["cancel", "job"]);
+    lab.ended("job");
+    assert!(lab.home.join("told").exists());
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Signals to a job's processes: its owner's, and the SIGTERM of an ending. `process::recipients` says who gets them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -9,10 +10,12 @@ use crate::agent::{Agent, blocking, now};
 use crate::fence;
 use crate::model::{Cause, Cgroup, EarlySignal, Recipients, Record};
 use crate::process::launch::{self, Pids};
-use crate::process::{self, Processes, Spared};
+use crate::process::{self, Processes, Termination};
 
 /// How often to look whether a spared process is still needed.
 const PAUSE: Duration = Duration::from_millis(50);
+/// How often to look whether a job is still there, if none is spared.
+const LONG_PAUSE: Duration = Duration::from_secs(1);
 
 /// A job's processes, less its supervisor.
 fn pids_of(agent: &Agent, record: &Record, cgroup: &Cgroup) -> Result<(Vec<u32>, Pids)> {
@@ -60,8 +63,7 @@ pub(super) fn terminate(agent: &Agent, record: &Record, cgroup: &Cgroup) -> Resu
     let (later, record, cgroup) = (agent.clone(), record.clone(), cgroup.clone());
     agent.runtime.spawn(async move {
         tokio::time::sleep(pause).await;
-        let is_same = |it: &std::sync::Arc<Record>| it.created_at == record.created_at && it.kill_at().is_some();
-        if later.snapshot().node.record(&record.id).is_some_and(is_same) {
+        if is_still_ending(&later, &record) {
             // If it fails, SIGKILL follows even so, and reports the cause.
             let _ = blocking(move || send_sigterm(&later, &record, &cgroup)).await;
         }
@@ -79,31 +81,48 @@ fn signal_before_sigterm(record: &Record) -> Option<EarlySignal> {
     record.request.terms.signal.filter(|signal| is_due && signal.name.0 != Signal::SIGTERM)
 }
 
+fn is_still_ending(agent: &Agent, record: &Record) -> bool {
+    let is_same = |it: &Arc<Record>| it.created_at == record.created_at && it.kill_at().is_some();
+    agent.snapshot().node.record(&record.id).is_some_and(is_same)
+}
+
 fn send_sigterm(agent: &Agent, record: &Record, cgroup: &Cgroup) -> Result<()> {
-    let (pids, _) = pids_of(agent, record, cgroup)?;
-    let spared = Processes::read(&pids, Signal::SIGTERM).spared();
-    pids.into_iter().filter(|pid| !spared.contains_key(pid)).for_each(|pid| process::send(pid, Signal::SIGTERM));
-    if !spared.is_empty() {
-        let left = record.kill_at().unwrap_or_default().saturating_sub(now().uptime);
-        agent.runtime.spawn(terminate_spared(spared.into_values().collect(), now().uptime + left * 9 / 10));
-    }
+    let (termination, first) =
+        Termination::begin(&Processes::read(&pids_of(agent, record, cgroup)?.0, Signal::SIGTERM));
+    first.into_iter().for_each(|pid| process::send(pid, Signal::SIGTERM));
+    let left = record.kill_at().unwrap_or_default().saturating_sub(now().uptime);
+    let late = now().uptime + left * 9 / 10;
+    agent.runtime.spawn(terminate_the_rest(agent.clone(), Arc::new(record.clone()), termination, late));
     Ok(())
 }
 
-/// Each gets SIGTERM once those are gone for whose sake it was spared, or else at the uptime `latest`.
-async fn terminate_spared(mut spared: Vec<Spared>, latest: Duration) {
-    while !spared.is_empty() {
-        tokio::time::sleep(PAUSE.max(Duration::from_millis(spared.len() as u64))).await;
-        spared = blocking(move || {
-            spared.retain(|one| {
-                let is_needed = now().uptime < latest && one.for_sake_of.iter().any(|other| process::is_alive(*other));
-                if !is_needed && process::is_alive(one.process) {
-                    process::send(one.process.pid, Signal::SIGTERM);
-                }
-                is_needed
-            });
-            spared
+/// A spared process gets SIGTERM once those are gone for whose sake it was spared, and any other at the uptime `late`.
+async fn terminate_the_rest(agent: Agent, record: Arc<Record>, mut termination: Termination, late: Duration) {
+    while now().uptime < late {
+        let count = termination.spared_count() as u64;
+        let pause = if count == 0 { LONG_PAUSE } else { PAUSE.max(Duration::from_millis(count)) };
+        tokio::time::sleep(pause.min(late.saturating_sub(now().uptime))).await;
+        if !is_still_ending(&agent, &record) {
+            return;
+        }
+        let (agent, record) = (agent.clone(), record.clone());
+        termination = blocking(move || {
+            let unneeded = termination.take_unneeded(process::is_alive);
+            if !unneeded.is_empty() {
+                terminate_some(&agent, &record, |processes| termination.with_offspring(unneeded, processes));
+            }
+            termination
         })
         .await;
+    }
+    blocking(move || terminate_some(&agent, &record, |processes| termination.rest(processes))).await;
+}
+
+/// If the processes cannot be listed, SIGKILL follows even so, and reports the cause.
+fn terminate_some(agent: &Agent, record: &Record, choose: impl FnOnce(&Processes) -> Vec<u32>) {
+    if let Some(Ok((pids, _))) = record.cgroup().map(|cgroup| pids_of(agent, record, cgroup)) {
+        choose(&Processes::read(&pids, Signal::SIGTERM))
+            .into_iter()
+            .for_each(|pid| process::send(pid, Signal::SIGTERM));
     }
 }
