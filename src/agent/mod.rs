@@ -8,6 +8,7 @@
 //! ```
 
 mod driver;
+mod earlier_logs;
 mod events;
 mod executor;
 mod gpu_memory;

@@ -93,6 +93,7 @@ impl Starting {
             let _locks = locks;
             driver.run(&inbox);
         });
+        agent.runtime.spawn(super::earlier_logs::count(agent.clone()));
         let (for_gpus, for_cgroups) = (agent.clone(), agent.clone());
         spawn("gpu-poll", move || observe::gpus::run(&for_gpus, &polls));
         spawn("cgroup-check", move || observe::cgroups::run(&for_cgroups));

@@ -10,7 +10,11 @@ use std::process::Command;
 use crate::repair::open_fence;
 use crate::support::*;
 
-on_both_versions!(on_a_full_disk_only_grants_stop, on_a_read_only_disk_jobs_are_recovered_from_their_labels);
+on_both_versions!(
+    on_a_full_disk_only_grants_stop,
+    a_nearly_full_disk_takes_no_new_command_and_keeps_the_rest_going,
+    on_a_read_only_disk_jobs_are_recovered_from_their_labels
+);
 
 /// A small disk for the state, in a mount namespace of its own.
 struct Disk {
@@ -76,6 +80,24 @@ fn on_a_full_disk_only_grants_stop(mut host: Host) {
     host.crash();
     disk.start(&mut host);
     assert_eq!(host.allocation("ended")["release_reason"], "requested");
+}
+
+fn a_nearly_full_disk_takes_no_new_command_and_keeps_the_rest_going(mut host: Host) {
+    let disk = Disk::new(&host);
+    disk.start(&mut host);
+    let job = json!({"gpu_count": 1, "hold": true, "launch": {"command": ["true"]}});
+    host.expect(201, "PUT", "/v1/jobs/before", job.clone());
+    let free = || nix::sys::statvfs::statvfs(&disk.path).map(|it| it.blocks_free() * it.fragment_size()).unwrap();
+    // A twentieth of the disk is kept.
+    fs::write(disk.path.join("filler"), vec![1; free() as usize - (100 << 10)]).unwrap();
+    let detail = host.refused("store_unavailable", "PUT", "/v1/jobs/new", job.clone());
+    assert!(detail.contains("full, but for the room that running jobs need"), "{detail}");
+    host.refused("not_found", "GET", "/v1/jobs/new", Value::Null);
+    host.expect(200, "PUT", "/v1/jobs/before", job.clone());
+    host.grant_gpus("plain", 1);
+
+    fs::remove_file(disk.path.join("filler")).unwrap();
+    host.expect(201, "PUT", "/v1/jobs/new", job);
 }
 
 fn on_a_read_only_disk_jobs_are_recovered_from_their_labels(mut host: Host) {

@@ -129,6 +129,9 @@ fn a_brief_list_leaves_out_only_an_attempt_that_has_never_started() {
     assert_eq!(brief["jobs"][0]["attempts"][0]["id"], "holder");
     assert_eq!(whole["jobs"][1]["attempts"][0]["id"], "next");
     whole["jobs"][1]["attempts"] = json!([]);
+    // It moves with the clock.
+    assert!(next["likely_start"].is_string());
+    whole["jobs"][1]["likely_start"] = next["likely_start"].clone();
     assert_eq!(&whole["jobs"][1], next);
 }
 

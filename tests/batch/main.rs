@@ -21,5 +21,6 @@ mod reruns;
 mod running;
 mod signals;
 mod slurm;
+mod starting;
 mod submitting;
 mod surroundings;

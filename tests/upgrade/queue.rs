@@ -14,20 +14,26 @@ on_both_versions!(
     labels_that_are_ahead_of_the_old_store_keep_their_places_in_their_arrays,
     members_that_end_while_the_store_cannot_be_migrated_count_for_their_array,
     without_the_store_the_running_members_run_to_their_end,
+    the_old_logs_count_against_their_user_and_go_first,
 );
 
 /// Notes the run, waits for the file `go`, and prints a variable of the submitter's.
 const WORK: &str = r#"echo "$0$GPUFENCE_ARRAY_INDEX" >> runs; until [ -e go ]; do sleep 0.05; done; echo "$COLOUR""#;
 
-/// Leaves the old agent killed, with `sweep-0`, `sweep-1` and `bad` running.
-fn busy_queue(mut host: Host) -> Option<Lab> {
+/// With the path of its binary.
+fn start_old_agent(mut host: Host) -> Option<(Lab, PathBuf)> {
     let old = host.dir.join("old-gpufence");
     assert!(Command::new("cp").arg(crate::binary_of(crate::FORMAT_2)?).arg(&old).status().unwrap().success());
     host.set(json!({"launch": {"enabled": true}}));
     let mut lab = Lab::stopped(host);
     let serve = lab.with_own_users(&old);
     lab.start_with(serve);
+    Some((lab, old))
+}
 
+/// Leaves the old agent killed, with `sweep-0`, `sweep-1` and `bad` running.
+fn busy_queue(host: Host) -> Option<Lab> {
+    let (mut lab, old) = start_old_agent(host)?;
     submit(&lab, &old, "done", "--array 1-3", "[ $GPUFENCE_ARRAY_INDEX != 2 ]");
     ["done-1", "done-2", "done-3"].iter().for_each(|id| drop(lab.becomes(id, "released")));
     submit(&lab, &old, "sweep", "-g 0 --array 0-4%2 --output sweep.%a.log", WORK);
@@ -146,4 +152,24 @@ fn without_the_store_the_running_members_run_to_their_end(host: Host) {
     write(lab.home.join("go"), "");
     assert_eq!(running.map(|id| lab.ended(id)["outcome"].take()), ["succeeded", "succeeded", "failed"]);
     assert_eq!(sorted_runs(&lab), ["bad", "meek", "sweep0", "sweep1"]);
+}
+
+fn the_old_logs_count_against_their_user_and_go_first(host: Host) {
+    let Some((mut lab, old)) = start_old_agent(host) else { return };
+    const PRINTS: &str = "yes | head -c 3M";
+    for id in ["oldest", "older"] {
+        submit(&lab, &old, id, "-g 0", PRINTS);
+        lab.becomes(id, "released");
+    }
+    submit(&lab, &old, "running", "-g 0", &format!("{WORK}; {PRINTS}"));
+    lab.awaits("runs");
+    lab.set(json!({"launch": {"max_user_mib": 11}}));
+    lab.restart();
+    write(lab.home.join("go"), "");
+    eventually("the logs to be counted", || lab.dir.join("state/launched/.budgets/all-counted").exists());
+    let has_log = |id: &str| lab.types(ALICE, &["logs", id]).1.len() >= 3 << 20;
+    assert_eq!(["oldest", "older", "running"].map(has_log), [true; 3]);
+    lab.submit("new", "", PRINTS);
+    lab.ended("new");
+    assert_eq!(["oldest", "older", "running", "new"].map(has_log), [false, true, true, true]);
 }

@@ -28,8 +28,8 @@ pub(super) fn make_folder(agent: &Agent, record: &Record) -> Result<PathBuf, Ref
     launch::make_folder(&folder).map(|()| folder).map_err(|error| unavailable(error.into()))
 }
 
-/// After a failure nothing of the command has run, and it may be tried again. Where that is in doubt, as when a
-/// supervisor is killed at the moment of the start, the command counts as started, and its exit status is unknown.
+/// After a failure nothing of the command has run, and it may be tried again. A command whose supervisor has died
+/// after marking it as started runs even so.
 pub(super) async fn start(
     agent: &Agent,
     job: &Job,

@@ -2,22 +2,21 @@
 
 use std::convert::Infallible;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
-use std::io::{self, ErrorKind, PipeWriter, Read, Write};
+use std::io::{self, ErrorKind, PipeWriter, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{AccessFlags, Gid, access, dup2_stderr, dup2_stdout, geteuid, setgid, setgroups, setsid, setuid};
-use serde::{Deserialize, Serialize};
 
-use super::{Order, SCRIPT, fault};
+use super::line::{Line, Progress};
+use super::{Order, SCRIPT, START_TIMEOUT, fault};
 use crate::model::{Launch, LaunchFault, StagedFile};
 use crate::process::surroundings;
 
@@ -28,34 +27,13 @@ const DEFAULT_UMASK: u32 = 0o022;
 /// They name folders that a login has, and that may go when it ends.
 const TEMPORARY_VARIABLES: [&str; 2] = ["TMPDIR", "XDG_RUNTIME_DIR"];
 const COPY_STEP_BYTES: u64 = 1 << 20;
-
-/// What the process tells its supervisor, one a line.
-#[derive(Serialize, Deserialize)]
-pub(super) enum Progress {
-    /// What it is about to do, for the message if it hangs there.
-    Step(String),
-    Copied,
-    MadeTemporary(PathBuf),
-    /// It waits for one byte, and then calls `exec`.
-    Ready,
-    Failed(LaunchFault),
-}
-
-fn tell(mut supervisor: &UnixStream, progress: &Progress) {
-    let line = serde_json::to_string(progress).expect("text serialises") + "\n";
-    // If the supervisor has gone, the byte will not come.
-    let _ = supervisor.write_all(line.as_bytes());
-}
+/// Copying that takes longer counts as the command's own work, since the agent cannot wait for it.
+const LONGEST_STAGING: Duration = START_TIMEOUT.checked_div(2).unwrap();
 
 /// In the supervisor's child.
-pub(super) fn become_command(
-    order: &Order,
-    default_workdir: &Path,
-    pipes: [PipeWriter; 2],
-    supervisor: &UnixStream,
-) -> ! {
-    let Err(fault) = exec(order, default_workdir, pipes, supervisor);
-    tell(supervisor, &Progress::Failed(fault));
+pub(super) fn become_command(order: &Order, default_workdir: &Path, pipes: [PipeWriter; 2], mut supervisor: Line) -> ! {
+    let Err(fault) = exec(order, default_workdir, pipes, &mut supervisor);
+    supervisor.tell(&Progress::Failed(fault));
     std::process::exit(NOT_STARTED)
 }
 
@@ -63,36 +41,35 @@ fn exec(
     order: &Order,
     default_workdir: &Path,
     [stdout, stderr]: [PipeWriter; 2],
-    mut supervisor: &UnixStream,
+    supervisor: &mut Line,
 ) -> Result<Infallible, LaunchFault> {
-    let (user, launch) = (&order.account, &order.launch);
-    let begin = |step: String| tell(supervisor, &Progress::Step(step));
+    let (user, launch, began) = (&order.account, &order.launch, Instant::now());
     dup2_stdout(stdout).and(dup2_stderr(stderr)).map_err(fault::of_host)?;
     become_user(order).with_context(|| format!("cannot switch to the user {}", user.name)).map_err(fault::of_host)?;
-    // Until `exec`, it must not be left hanging in a file system. A change of user clears this, so it comes after.
-    set_pdeathsig(Signal::SIGKILL).map_err(fault::of_host)?;
-    // It fails if the supervisor has died before that.
-    supervisor.write(&[]).map_err(fault::of_host)?;
+    supervisor.die_with_supervisor().map_err(fault::of_host)?;
 
     let default_workdir = if order.is_dry_run { Path::new("/") } else { default_workdir };
     let workdir = launch.workdir.as_ref().map_or(default_workdir, Path::new);
-    begin(format!("enter {}", workdir.display()));
+    supervisor.begin(format!("enter {}", workdir.display()));
     std::env::set_current_dir(workdir)
         .with_context(|| format!("{} cannot enter {}", user.name, workdir.display()))
         .map_err(|error| fault::of_path(error, launch.paths_checked))?;
     if order.is_dry_run {
-        check_paths(order, begin)?;
-        tell(supervisor, &Progress::Ready);
+        check_paths(order, supervisor)?;
+        supervisor.tell(&Progress::Ready);
         std::process::exit(0);
     }
     for (name, source) in &launch.files {
-        begin(format!("put {name:?} into the working folder"));
-        stage(Path::new(name), source, || tell(supervisor, &Progress::Copied))
+        supervisor.begin(format!("put {name:?} into the working folder"));
+        let on_progress = || {
+            if began.elapsed() > LONGEST_STAGING { supervisor.await_mark(&Progress::StillStaging) } else { Ok(()) }
+        };
+        stage(Path::new(name), source, on_progress)
             .with_context(|| format!("{} cannot put {name:?} into the working folder", user.name))
             .map_err(|error| fault::of_path(error, false))?;
     }
     let open = |path: &String| {
-        begin(format!("open {path:?}"));
+        supervisor.begin(format!("open {path:?}"));
         open_output(path, launch.truncate)
             .with_context(|| format!("{} cannot write to {path:?}", user.name))
             .map_err(|error| fault::of_path(error, launch.paths_checked && !launch.output_is_to_come))
@@ -114,12 +91,8 @@ fn exec(
         replace_temporary_folders(&mut command, launch, supervisor).map_err(fault::of_host)?;
     }
 
-    begin(format!("load {:?}", launch.command[0]));
-    // Once the byte has been sent, it counts as started, and so must outlive its supervisor. Until then, the end of the
-    // line ends it.
-    set_pdeathsig(None).map_err(fault::of_host)?;
-    tell(supervisor, &Progress::Ready);
-    supervisor.read_exact(&mut [0]).map_err(fault::of_host)?;
+    find_program(launch, supervisor)?;
+    supervisor.await_mark(&Progress::Ready).map_err(fault::of_host)?;
     surroundings::set_limits(&launch.soft_limits, order.login.as_ref()).map_err(fault::of_host)?;
     Err(exec_fault(command.exec(), launch))
 }
@@ -155,11 +128,11 @@ fn open_output(path: &str, truncate: bool) -> io::Result<File> {
 }
 
 /// The new folder is not below the state folder: a job could fill that, and the path of a socket must be short.
-fn replace_temporary_folders(command: &mut Command, launch: &Launch, supervisor: &UnixStream) -> Result<()> {
+fn replace_temporary_folders(command: &mut Command, launch: &Launch, supervisor: &Line) -> Result<()> {
     let mut gone = Vec::new();
     for name in TEMPORARY_VARIABLES {
         let Some(folder) = launch.env.get(name).filter(|folder| folder.starts_with('/')) else { continue };
-        tell(supervisor, &Progress::Step(format!("find {folder}, its {name},")));
+        supervisor.begin(format!("find {folder}, its {name},"));
         if !Path::new(folder).is_dir() {
             gone.push(name);
         }
@@ -172,15 +145,15 @@ fn replace_temporary_folders(command: &mut Command, launch: &Launch, supervisor:
     made.and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o700)))
         .with_context(|| format!("cannot make a folder in /tmp in place of its {}", gone[0]))?;
     command.envs(gone.into_iter().map(|name| (name, &folder)));
-    tell(supervisor, &Progress::MadeTemporary(folder));
+    supervisor.tell(&Progress::MadeTemporary(folder));
     Ok(())
 }
 
 /// Meets the faults that opening the output and `exec` would, with the same words.
-fn check_paths(order: &Order, begin: impl Fn(String)) -> Result<(), LaunchFault> {
+fn check_paths(order: &Order, supervisor: &Line) -> Result<(), LaunchFault> {
     let launch = &order.launch;
     for path in launch.output.iter().chain(&launch.error) {
-        begin(format!("open {path:?}"));
+        supervisor.begin(format!("open {path:?}"));
         let folder = Path::new(".").join(path).with_file_name("");
         let target = if Path::new(path).exists() { Path::new(path) } else { &folder };
         access(target, AccessFlags::W_OK)
@@ -188,8 +161,21 @@ fn check_paths(order: &Order, begin: impl Fn(String)) -> Result<(), LaunchFault>
             .with_context(|| format!("{} cannot write to {path:?}", order.account.name))
             .map_err(|error| fault::of_path(error, launch.paths_checked && !launch.output_is_to_come))?;
     }
-    begin(format!("load {:?}", launch.command[0]));
-    if has_program(launch) { Ok(()) } else { Err(exec_fault(io::Error::from_raw_os_error(libc::ENOENT), launch)) }
+    find_program(launch, supervisor)
+}
+
+/// Meets the commonest faults of `exec` before there is a mark to take back.
+fn find_program(launch: &Launch, supervisor: &Line) -> Result<(), LaunchFault> {
+    let program = &launch.command[0];
+    supervisor.begin(format!("load {program:?}"));
+    let found = if program.contains('/') {
+        fs::metadata(program).map(drop)
+    } else if has_program(launch) {
+        Ok(())
+    } else {
+        Err(io::Error::from_raw_os_error(libc::ENOENT))
+    };
+    found.map_err(|error| exec_fault(error, launch))
 }
 
 fn has_program(launch: &Launch) -> bool {
@@ -205,16 +191,13 @@ fn exec_fault(error: io::Error, launch: &Launch) -> LaunchFault {
         let hint = "look at its #! line, which must not end with CRLF";
         return LaunchFault::Command(format!("cannot run {program:?}: its interpreter is missing; {hint}"));
     }
-    // A search that finds nothing ends with "permission denied" if one folder of the PATH is closed to the user.
-    let is_search_in_vain = !is_there && !program.contains('/') && error.kind() == ErrorKind::PermissionDenied;
-    let error = if is_search_in_vain { io::Error::from_raw_os_error(libc::ENOENT) } else { error };
     fault::of_path(
         anyhow::Error::new(error).context(format!("cannot run {program:?}")),
         launch.paths_checked && !launch.program_is_to_come,
     )
 }
 
-fn stage(target: &Path, source: &StagedFile, on_progress: impl Fn()) -> Result<()> {
+fn stage(target: &Path, source: &StagedFile, mut on_progress: impl FnMut() -> Result<()>) -> Result<()> {
     target.parent().map_or(Ok(()), fs::create_dir_all)?;
     let path = match source {
         StagedFile::Content(content) => return Ok(fs::write(target, content)?),
@@ -234,7 +217,7 @@ fn stage(target: &Path, source: &StagedFile, on_progress: impl Fn()) -> Result<(
             .mode(original.mode() & 0o777 | 0o200)
             .open(target)?;
         while io::copy(&mut (&from).take(COPY_STEP_BYTES), &mut to)? > 0 {
-            on_progress();
+            on_progress()?;
         }
     }
     Ok(())

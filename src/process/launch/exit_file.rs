@@ -10,7 +10,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use nix::errno::Errno;
+use nix::fcntl::{AtFlags, renameat};
+use nix::sys::stat::{fstat, fstatat};
 use nix::time::{ClockId, clock_gettime};
+use nix::unistd::{UnlinkatFlags, unlinkat};
 use serde::{Deserialize, Serialize};
 
 use super::EXIT;
@@ -18,6 +22,7 @@ use crate::model::{CommandReport, ExitStatus, Now};
 
 /// The file has its room from the start, in case the disk fills up.
 const BYTES: usize = 256;
+const UNMARKED: &str = "exit.new";
 
 #[derive(Default, Serialize, Deserialize)]
 struct Noted {
@@ -58,18 +63,37 @@ fn uptime() -> Duration {
 /// A supervisor's own. It stays open, and so follows a move of the state folder. Its lock ends with the supervisor.
 pub(super) struct ExitFile {
     file: File,
+    folder: File,
     noted: Noted,
 }
 
 impl ExitFile {
-    /// Fails if there is one already.
-    pub(super) fn create(folder: &Path) -> io::Result<Self> {
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(folder.join(EXIT))?;
-        if let Err(error) = file.write_all(&[b' '; BYTES]).and_then(|()| file.lock()) {
-            let _ = fs::remove_file(folder.join(EXIT));
-            return Err(error);
+    /// It is no mark yet. The caller has to hold the folder's lock, and to have found no mark there.
+    pub(super) fn prepare(folder: &Path) -> io::Result<Self> {
+        // The child of a supervisor that was killed may still have that one open.
+        let _ = fs::remove_file(folder.join(UNMARKED));
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(folder.join(UNMARKED))?;
+        file.write_all(&[b' '; BYTES]).and_then(|()| file.lock())?;
+        Ok(Self { file, folder: File::open(folder)?, noted: Noted::default() })
+    }
+
+    pub(super) fn mark_as_started(&self) -> io::Result<()> {
+        Ok(renameat(&self.folder, UNMARKED, &self.folder, EXIT)?)
+    }
+
+    /// Whether the mark is this very file, and not a later supervisor's. The user may ask that too.
+    pub(super) fn is_marked(&self) -> io::Result<bool> {
+        match fstatat(&self.folder, EXIT, AtFlags::empty()) {
+            Err(Errno::ENOENT) => Ok(false),
+            mark => Ok(mark?.st_ino == fstat(&self.file)?.st_ino),
         }
-        Ok(Self { file, noted: Noted::default() })
+    }
+
+    /// For a command that has not run, and will not.
+    pub(super) fn remove(self) {
+        for name in [EXIT, UNMARKED] {
+            let _ = unlinkat(&self.folder, name, UnlinkatFlags::NoRemoveDir);
+        }
     }
 
     pub(super) fn note_start(&mut self, command: u32) {
@@ -125,6 +149,11 @@ pub(crate) fn pids(folder: &Path) -> Pids {
     serde_json::from_str::<Noted>(&text).unwrap_or_default().pids
 }
 
+/// Whether there is a mark that no supervisor of this release has written.
+pub(super) fn is_from_earlier_release(folder: &Path) -> bool {
+    fs::read(folder.join(EXIT)).is_ok_and(|text| !text.starts_with(b"{"))
+}
+
 /// The command has ended, and so has its supervisor.
 pub(crate) fn is_over(folder: &Path) -> bool {
     report(folder).status.is_some() && !has_supervisor(folder)
@@ -155,9 +184,9 @@ mod tests {
         for status in [ExitStatus::Signal(11), ExitStatus::Code(139)] {
             let (folder, before) = (tempfile::tempdir().unwrap(), uptime());
             assert_eq!(report(folder.path()), CommandReport::default());
-            let mut file = ExitFile::create(folder.path()).unwrap();
+            let mut file = ExitFile::prepare(folder.path()).unwrap();
+            file.mark_as_started().unwrap();
             assert_eq!(report(folder.path()), CommandReport::default());
-            assert!(ExitFile::create(folder.path()).is_err());
             file.note_exit(status, true);
             let exited = report(folder.path());
             assert_eq!((exited.status, exited.emptied_at, exited.was_terminated), (Some(status), None, true));
@@ -165,6 +194,15 @@ mod tests {
             let times = [exited.exited_at, report(folder.path()).emptied_at].map(|at| at.unwrap().uptime.as_micros());
             assert!([before.as_micros(), times[0], times[1], uptime().as_micros()].is_sorted());
         }
+    }
+
+    #[test]
+    fn a_later_supervisors_mark_is_not_that_of_one_which_was_killed() {
+        let folder = tempfile::tempdir().unwrap();
+        let [killed, later] = [(); 2].map(|()| ExitFile::prepare(folder.path()).unwrap());
+        assert!(!later.is_marked().unwrap());
+        later.mark_as_started().unwrap();
+        assert_eq!([killed.is_marked().unwrap(), later.is_marked().unwrap()], [false, true]);
     }
 
     #[test]

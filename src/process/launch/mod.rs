@@ -5,7 +5,7 @@
 //!
 //! | File | Is |
 //! |---|---|
-//! | `exit` | Made by the one supervisor that starts the command, just before it does. `exit_file` has its format. |
+//! | `exit` | The mark that the command has been started, and then how it has ended. Until the start it is `exit.new`. |
 //! | `stdout`, `stderr` | The logs. `log` has their other files. |
 //! | `script` | The copy of the launch's script, while the command runs. |
 //! | `tmp` | A link to the folder that stands in for a `TMPDIR` that has gone. |
@@ -17,6 +17,7 @@ mod command;
 mod exit_file;
 mod fault;
 mod inherited;
+mod line;
 pub(crate) mod log;
 mod start;
 mod starter;
@@ -25,7 +26,7 @@ mod supervisor;
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -47,6 +48,7 @@ pub(crate) use starter::start_supervisors;
 pub(crate) const OPEN_FILES: u64 = 65_536;
 const EXIT: &str = "exit";
 const SCRIPT: &str = "script";
+const WORK: &str = "work";
 /// In blocks, and in inodes.
 const ROOM_TO_START: u64 = 4;
 const TEMPORARY_LINK: &str = "tmp";
@@ -149,6 +151,11 @@ pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
             fs::set_permissions(folder, fs::Permissions::from_mode(mode | 0o011))
         }
     })
+}
+
+/// `None` if the launch has named a working folder of its own.
+pub(crate) fn owner_of_working_folder(folder: &Path) -> Option<u32> {
+    fs::symlink_metadata(folder.join(WORK)).ok().map(|metadata| metadata.uid())
 }
 
 /// Fails if a launch's folder and exit file would not fit, or could not be written.

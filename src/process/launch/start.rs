@@ -3,11 +3,13 @@
 //! ```text
 //! supervisor                      its child
 //!   locks the folder, forks ───►  becomes the user, enters the folder, stages files, opens the output
-//!   makes the exit file     ◄───  Ready
-//!   one byte                ───►  exec, which closes the line; or Failed, and the exit file is removed again
+//!   makes the mark          ◄───  Ready
+//!   sends a byte, or dies   ───►  goes on only if the mark is its own
+//!                           ◄───  exec, which closes the line; or Failed, and the mark is removed again
 //! ```
 //!
-//! So a supervisor that is killed while its child prepares leaves no mark, and the child ends with the line.
+//! The mark is the exit file getting its name, which is one system call. So wherever a supervisor is killed, either
+//! there is no mark and the command never runs, or there is one and it does.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, PipeReader, PipeWriter, Write};
@@ -21,10 +23,11 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, fork};
 
-use super::command::{self, Progress};
+use super::command;
 use super::exit_file::ExitFile;
+use super::line::{Line, Progress};
 use super::{
-    EXIT, Order, SCRIPT, START_TIMEOUT, TEMPORARY_LINK, fault, has_started, lock_folder, remove_script,
+    Order, SCRIPT, START_TIMEOUT, TEMPORARY_LINK, WORK, fault, has_started, lock_folder, remove_script,
     remove_temporary_folder,
 };
 use crate::model::LaunchFault;
@@ -44,12 +47,12 @@ pub(super) struct Child {
     line: BufReader<UnixStream>,
     /// What it has last said that it does.
     step: String,
-    copied_at: Option<Instant>,
-    may_exec: bool,
+    is_marked: bool,
 }
 
 enum Stage {
     Ready,
+    StillStaging,
     Executed,
     TimedOut,
 }
@@ -57,7 +60,7 @@ enum Stage {
 /// `None` if another supervisor has started the command, or after a dry run.
 pub(super) fn start(order: &Order) -> Result<Option<Started>, LaunchFault> {
     if order.is_dry_run {
-        let (mut child, _) = Child::fork(order, &mut None).map_err(fault::of_host)?;
+        let (mut child, _) = Child::fork(order, &mut None, None).map_err(fault::of_host)?;
         return match child.wait(&order.folder, Some(START_TIMEOUT))? {
             Stage::TimedOut => Err(child.give_up()),
             _ => Ok(None),
@@ -69,13 +72,15 @@ pub(super) fn start(order: &Order) -> Result<Option<Started>, LaunchFault> {
     if has_started(&order.folder) {
         return Ok(None);
     }
-    let (mut child, outputs) = Child::fork(order, &mut lock).map_err(fault::of_host)?;
-    match child.start(&order.folder) {
-        Ok((exit_file, is_staging)) => {
+    let mut exit_file = ExitFile::prepare(&order.folder).map_err(cannot_write)?;
+    let (mut child, outputs) = Child::fork(order, &mut lock, Some(&exit_file)).map_err(fault::of_host)?;
+    exit_file.note_start(child.pid.as_raw() as u32);
+    match child.start(&order.folder, &exit_file) {
+        Ok(is_staging) => {
             Ok(Some(Started { command: child.pid, outputs, exit_file, staging: is_staging.then_some(child) }))
         }
         Err(fault) => {
-            let _ = fs::remove_file(order.folder.join(EXIT));
+            exit_file.remove();
             remove_temporary_folder(&order.folder);
             Err(fault)
         }
@@ -84,9 +89,9 @@ pub(super) fn start(order: &Order) -> Result<Option<Started>, LaunchFault> {
 
 impl Child {
     #[allow(unsafe_code)]
-    fn fork(order: &Order, lock: &mut Option<File>) -> Result<(Self, [PipeReader; 2])> {
+    fn fork(order: &Order, lock: &mut Option<File>, exit_file: Option<&ExitFile>) -> Result<(Self, [PipeReader; 2])> {
         let (uid, gid) = (Some(order.account.uid), Some(order.account.gid));
-        let default_workdir = order.folder.join("work");
+        let default_workdir = order.folder.join(WORK);
         if order.launch.workdir.is_none() && !order.is_dry_run {
             // A launch that failed may have staged files there, as another user.
             let _ = fs::remove_dir_all(&default_workdir);
@@ -112,28 +117,29 @@ impl Child {
         let ForkResult::Parent { child: pid } = (unsafe { fork() }).context("cannot fork")? else {
             // A child that hangs must not keep the lock.
             drop((line, lock.take()));
-            command::become_command(order, &default_workdir, [stdout_end, stderr_end], &childs_line)
+            command::become_command(
+                order,
+                &default_workdir,
+                [stdout_end, stderr_end],
+                Line::new(childs_line, exit_file),
+            )
         };
         let step = "switch to its user".to_owned();
-        Ok((Self { pid, line: BufReader::new(line), step, copied_at: None, may_exec: false }, [stdout, stderr]))
+        Ok((Self { pid, line: BufReader::new(line), step, is_marked: false }, [stdout, stderr]))
     }
 
-    /// With whether it is still staging files.
-    fn start(&mut self, folder: &Path) -> Result<(ExitFile, bool), LaunchFault> {
-        let command = self.pid.as_raw() as u32;
-        let mark_as_started = || {
-            let mut made = ExitFile::create(folder);
-            made.iter_mut().for_each(|file| file.note_start(command));
-            made.context("cannot write to the state folder").map_err(fault::of_host)
-        };
-        if !matches!(self.wait(folder, Some(START_TIMEOUT))?, Stage::Ready) {
-            if self.copied_at.is_some_and(|at| at.elapsed() < START_TIMEOUT / 2) {
-                return Ok((mark_as_started()?, true));
-            }
+    /// True if it is still staging files.
+    fn start(&mut self, folder: &Path, exit_file: &ExitFile) -> Result<bool, LaunchFault> {
+        let stage = self.wait(folder, Some(START_TIMEOUT))?;
+        if matches!(stage, Stage::TimedOut) {
             return Err(self.give_up());
         }
-        let exit_file = mark_as_started().inspect_err(|_| self.end())?;
-        self.let_exec()?;
+        exit_file.mark_as_started().map_err(cannot_write).inspect_err(|_| self.end())?;
+        self.is_marked = true;
+        self.line.get_mut().write_all(b"+").map_err(|_| killed())?;
+        if matches!(stage, Stage::StillStaging) {
+            return Ok(true);
+        }
         if matches!(self.wait(folder, Some(START_TIMEOUT))?, Stage::TimedOut) {
             // `exec` closes the line before the command's first instruction. So if the line is still open once
             // SIGSTOP is on its way, the command has not run, and will not.
@@ -143,19 +149,12 @@ impl Child {
             }
             let _ = kill(self.pid, Signal::SIGCONT);
         }
-        Ok((exit_file, false))
+        Ok(false)
     }
 
     /// Sees a child that was still staging through to its `exec`.
     pub(super) fn finish(mut self, folder: &Path) -> Result<(), LaunchFault> {
-        self.wait(folder, None)?;
-        self.let_exec()?;
         self.wait(folder, None).map(drop)
-    }
-
-    fn let_exec(&mut self) -> Result<(), LaunchFault> {
-        self.may_exec = true;
-        self.line.get_mut().write_all(b"+").map_err(|_| killed())
     }
 
     /// Reads what the child says, until it gets to its next stage.
@@ -168,9 +167,9 @@ impl Child {
             match (read, serde_json::from_str(&text)) {
                 (Err(error), _) if error.kind() == ErrorKind::WouldBlock => return Ok(Stage::TimedOut),
                 (Ok(_), Ok(Progress::Step(step))) => self.step = step,
-                (Ok(_), Ok(Progress::Copied)) => self.copied_at = Some(Instant::now()),
                 (Ok(_), Ok(Progress::MadeTemporary(path))) => drop(symlink(path, folder.join(TEMPORARY_LINK))),
                 (Ok(_), Ok(Progress::Ready)) => return Ok(Stage::Ready),
+                (Ok(_), Ok(Progress::StillStaging)) => return Ok(Stage::StillStaging),
                 (Ok(_), Ok(Progress::Failed(fault))) => {
                     // Without a deadline, the supervisor takes its status as the command's.
                     if deadline.is_some() {
@@ -180,10 +179,10 @@ impl Child {
                 }
                 // The child died with the byte unread.
                 (Err(error), _) if error.kind() == ErrorKind::ConnectionReset => return Err(killed()),
-                _ if self.may_exec => return Ok(Stage::Executed),
+                _ if self.is_marked => return Ok(Stage::Executed),
                 _ => return Err(killed()),
             }
-            if !self.may_exec && deadline.is_some_and(|at| Instant::now() > at) {
+            if !self.is_marked && deadline.is_some_and(|at| Instant::now() > at) {
                 return Ok(Stage::TimedOut);
             }
         }
@@ -205,4 +204,8 @@ impl Child {
 
 fn killed() -> LaunchFault {
     LaunchFault::Host("its process was killed before it could become the command".into())
+}
+
+fn cannot_write(error: io::Error) -> LaunchFault {
+    fault::of_host(anyhow::Error::new(error).context("cannot write to the state folder"))
 }

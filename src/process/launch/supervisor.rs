@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io::{PipeReader, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
@@ -42,6 +43,8 @@ pub(super) fn supervise(mut agent: UnixStream) -> Result<()> {
     let answer: Answer = started.as_ref().map(pid_of).map_err(LaunchFault::clone);
     // An agent that has gone learns from the exit file whether the command was started.
     let _ = agent.write_all(&serde_json::to_vec(&answer)?);
+    // A child that is still staging has the line open too.
+    let _ = agent.shutdown(Shutdown::Both);
     drop(agent);
     let Ok(Some(Started { command, outputs, mut exit_file, staging })) = started else { return Ok(()) };
 

@@ -8,7 +8,9 @@
 //! | `account` | The sum of all charges. Whoever changes the folder or a charge locks it. |
 //! | `1`, `2`, … | A queue of links to the launch folders that have logs, in the order in which their commands ended. |
 //!
-//! Each of those folders has a file `charge`. To make room takes one step for each log that goes, and one for each
+//! `launched/.budgets/all-counted` says that the logs of earlier releases have been added.
+//!
+//! Each of those launch folders has a file `charge`. To make room takes one step for each log that goes, and one for each
 //! command that still runs, however many have ended.
 
 use std::cell::Cell;
@@ -22,11 +24,14 @@ use nix::sys::statvfs::statvfs;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::model::Stream;
 use crate::process::launch::exit_file;
 
 /// From a launch's folder. No id starts with a dot.
 const BUDGETS: &str = "../../.budgets";
 const CHARGE: &str = "charge";
+/// From the state folder.
+const ALL_COUNTED: &str = "launched/.budgets/all-counted";
 /// Each is overwritten in place, which needs no room on the disk.
 const RECORD_BYTES: usize = 128;
 /// Logs leave a tenth of the disk to the store, or this much if that is less.
@@ -72,8 +77,7 @@ struct Account {
 impl<'a> Budget<'a> {
     /// `folder` leads to the launch's folder, which was made as `made_as`.
     pub(in crate::process::launch) fn new(folder: &'a Path, made_as: &Path, uid: u32, max_bytes: u64) -> Self {
-        let name = made_as.ancestors().nth(2).and_then(|top| made_as.strip_prefix(top).ok()).unwrap_or(made_as);
-        Self { folder, link: Path::new("../..").join(name), uid, max_bytes, has_taken: Cell::new(false) }
+        Self { folder, link: link_to(made_as), uid, max_bytes, has_taken: Cell::new(false) }
     }
 
     /// Takes room, from the user's oldest logs if need be. What `is_owed` is given even if there is none.
@@ -124,6 +128,39 @@ pub(in crate::process::launch) fn give_back(folder: &Path) -> io::Result<()> {
         account.discharge(folder, charge)?;
     }
     account.save()
+}
+
+/// The launch folders of earlier releases that are in no account. `None` if there is no need to look.
+pub(crate) fn uncounted(state_dir: &Path) -> Option<Vec<PathBuf>> {
+    let of_ids = fs::read_dir(state_dir.join("launched")).ok().filter(|_| !state_dir.join(ALL_COUNTED).exists())?;
+    let folders = of_ids.flatten().flat_map(|of_id| fs::read_dir(of_id.path())).flatten().flatten().map(|it| it.path());
+    Some(folders.filter(|folder| exit_file::is_from_earlier_release(folder) && read_charge(folder).is_none()).collect())
+}
+
+/// Adds the logs of a command that has ended to a user's account, unless they are in one.
+pub(crate) fn count(folder: &Path, uid: u32) -> io::Result<()> {
+    let pieces = [super::pieces(folder, Stream::Stdout)?, super::pieces(folder, Stream::Stderr)?].concat();
+    let bytes = pieces.iter().map(|piece| piece.bytes).sum();
+    if bytes == 0 || read_charge(folder).is_some() {
+        return Ok(());
+    }
+    let mut account = Account::lock(folder, uid, SUPERVISORS_PATIENCE)?;
+    let place = account.enqueue(&link_to(folder))?;
+    write_charge(folder, Charge { uid, bytes, place })?;
+    account.totals.bytes += bytes;
+    account.save()
+}
+
+pub(crate) fn note_all_counted(state_dir: &Path) -> io::Result<()> {
+    let mark = state_dir.join(ALL_COUNTED);
+    DirBuilder::new().recursive(true).mode(0o700).create(mark.with_file_name(""))?;
+    File::create(mark).map(drop)
+}
+
+/// The way to a launch's folder from an account's.
+fn link_to(folder: &Path) -> PathBuf {
+    let name = folder.ancestors().nth(2).and_then(|top| folder.strip_prefix(top).ok()).unwrap_or(folder);
+    Path::new("../..").join(name)
 }
 
 impl Account {

@@ -18,6 +18,7 @@ use std::path::{Path, PathBuf};
 use crate::model::Stream;
 pub(crate) use budget::bytes_kept_free;
 pub(super) use budget::{Budget, give_back};
+pub(crate) use budget::{count, note_all_counted, uncounted};
 pub(crate) use reader::Reader;
 pub(super) use writer::Writer;
 

@@ -10,7 +10,8 @@ const LINE_BYTES: u64 = 16;
 fn launch_in(state: &Path, id: &str) -> (PathBuf, ExitFile) {
     let folder = state.join("launched").join(id).join("1");
     fs::create_dir_all(&folder).unwrap();
-    let exit_file = ExitFile::create(&folder).unwrap();
+    let exit_file = ExitFile::prepare(&folder).unwrap();
+    exit_file.mark_as_started().unwrap();
     (folder, exit_file)
 }
 
