@@ -10,7 +10,7 @@ use super::syncer::Syncer;
 use super::upgrade::ThisHost;
 use super::{Agent, cause, start};
 use crate::fence::{self, NewerLabel};
-use crate::ledger::{Event, StoreContents, StoreEffect, StoredRecord, Unreadable, unavailable};
+use crate::ledger::{EarlierRun, Event, StoreEffect, Traces, Unreadable, unavailable};
 use crate::model::{Batch, Code, Launch, Record, Refusal};
 use crate::process::launch;
 use crate::store::{self, NewerFormat, Numbers, Store};
@@ -112,7 +112,7 @@ impl Persister {
         outcome.map_err(|error| format!("cannot {verb} the store: {error:#}"))
     }
 
-    fn open(&mut self) -> Result<Option<Box<StoreContents>>> {
+    fn open(&mut self) -> Result<Option<Box<EarlierRun>>> {
         if self.store.as_ref().is_some_and(Store::is_in_place) {
             return Ok(None);
         }
@@ -121,43 +121,22 @@ impl Persister {
         let opened = Store::open(&self.folder, &ThisHost::new(self.folder.clone()), self.max_user_bytes);
         let (store, contents) =
             opened.with_context(|| format!("cannot open the store in {}", self.folder.display()))?;
-        let with_label = |record: Record| {
+        let traces_of = |record: &Record| {
             let label = match record.cgroup().map(fence::read_record).transpose() {
                 Err(error) if error.is::<NewerLabel>() => return Err(error),
                 // Its repair reports a label that cannot be read.
                 label => label.ok().flatten().flatten(),
             };
             let command =
-                launch::folder_of(&self.folder, &record).map(|folder| launch::report(&folder)).unwrap_or_default();
-            Ok(StoredRecord { record, label, command })
+                launch::folder_of(&self.folder, record).map(|folder| launch::report(&folder)).unwrap_or_default();
+            Ok(Traces { label, command })
         };
-        let store::Contents {
-            records,
-            jobs,
-            dependencies,
-            checkpoint,
-            inventory,
-            past_use,
-            run_times,
-            set_aside,
-            damaged_rows,
-        } = contents;
-        let records = records.into_iter().map(with_label).collect::<Result<_>>()?;
+        let traces = contents.records.iter().map(traces_of).collect::<Result<_>>()?;
         // If it fails, so does the next save that has a new number.
         let _ = self.numbers.reopen();
         self.store = Some(store);
         self.publish_launch_bytes();
-        Ok(Some(Box::new(StoreContents {
-            records,
-            jobs,
-            dependencies,
-            checkpoint,
-            inventory,
-            past_use,
-            run_times,
-            set_aside,
-            damaged_rows,
-        })))
+        Ok(Some(Box::new(EarlierRun { store: contents, traces })))
     }
 }
 

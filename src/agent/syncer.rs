@@ -6,14 +6,13 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 
 use super::{Agent, blocking, cause};
-use crate::ledger::Event;
-use crate::model::AllocationId;
+use crate::ledger::{Event, Waiter};
 use crate::store::{self, Numbers};
 
 /// A disk that takes longer counts as failing.
 const DEADLINE: Duration = Duration::from_secs(20);
 
-pub(super) struct Syncer(mpsc::UnboundedSender<Vec<AllocationId>>);
+pub(super) struct Syncer(mpsc::UnboundedSender<Vec<Waiter>>);
 
 impl Syncer {
     pub(super) fn new(agent: &Agent, numbers: Arc<Numbers>) -> Self {
@@ -22,13 +21,13 @@ impl Syncer {
         Self(sender)
     }
 
-    pub(super) fn start(&self, waiters: Vec<AllocationId>) {
+    pub(super) fn start(&self, waiters: Vec<Waiter>) {
         // It fails only while the runtime shuts down.
         let _ = self.0.send(waiters);
     }
 }
 
-async fn run(agent: Agent, numbers: Arc<Numbers>, mut requests: mpsc::UnboundedReceiver<Vec<AllocationId>>) {
+async fn run(agent: Agent, numbers: Arc<Numbers>, mut requests: mpsc::UnboundedReceiver<Vec<Waiter>>) {
     let mut asked = Vec::new();
     while requests.recv_many(&mut asked, usize::MAX).await > 0 {
         let (state_dir, numbers) = (agent.settings.state_dir(), numbers.clone());

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Not;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
@@ -37,6 +38,36 @@ struct Job {
     notice: Option<Notice>,
     #[serde(default, skip_serializing_if = "Not::not")]
     has_new_max_running: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    changes: Vec<Change>,
+}
+
+#[serde_with::skip_serializing_none]
+#[derive(Serialize, Deserialize)]
+struct Change {
+    number: u32,
+    time_limit: Option<Duration>,
+    priority: Option<i32>,
+    may_raise_priority: bool,
+    /// Null lifts the limit.
+    #[serde(default, with = "serde_with::rust::double_option")]
+    max_running: Option<Option<u32>>,
+    is_held: Option<bool>,
+    not_before: Option<Timestamp>,
+}
+
+impl From<(u32, model::JobChange)> for Change {
+    fn from((number, change): (u32, model::JobChange)) -> Self {
+        let model::JobChange { time_limit, priority, may_raise_priority, max_running, is_held, not_before } = change;
+        Self { number, time_limit, priority, may_raise_priority, max_running, is_held, not_before }
+    }
+}
+
+impl From<Change> for (u32, model::JobChange) {
+    fn from(change: Change) -> Self {
+        let Change { number, time_limit, priority, may_raise_priority, max_running, is_held, not_before } = change;
+        (number, model::JobChange { time_limit, priority, may_raise_priority, max_running, is_held, not_before })
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -99,6 +130,7 @@ pub(crate) fn job_to_json(job: &model::Job) -> Result<String> {
             model::NoticeProgress::Failed(id, detail) => Notice::Failed(id, detail),
         }),
         has_new_max_running: job.has_new_max_running,
+        changes: job.changes.iter().copied().map(Into::into).collect(),
     })?)
 }
 
@@ -127,6 +159,7 @@ pub(crate) fn job_from_json(json: &[u8]) -> Result<model::Job> {
             Notice::Failed(id, detail) => model::NoticeProgress::Failed(id, detail),
         }),
         has_new_max_running: stored.has_new_max_running,
+        changes: stored.changes.into_iter().map(Into::into).collect(),
     };
     ensure!(job.template.attempt.is_some() && !job.template.holds(), "the job {} has no usable template", job.id());
     Ok(job)

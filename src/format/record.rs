@@ -71,6 +71,7 @@ struct Attempt {
     #[serde(default, skip_serializing_if = "Not::not")]
     is_requeued: bool,
     news: Option<News>,
+    last_change: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -240,8 +241,20 @@ impl From<Extension> for model::Extension {
 
 impl From<model::Attempt> for Attempt {
     fn from(attempt: model::Attempt) -> Self {
-        let model::Attempt { job, index, array_number, number, earlier, previous, next, is_last, launch, reruns, news } =
-            attempt;
+        let model::Attempt {
+            job,
+            index,
+            array_number,
+            number,
+            earlier,
+            previous,
+            next,
+            is_last,
+            launch,
+            reruns,
+            last_change,
+            news,
+        } = attempt;
         let launch = launch.map(|model::Submitted { id, digest, uid, has_patterns }| Submitted {
             id,
             digest,
@@ -271,6 +284,7 @@ impl From<model::Attempt> for Attempt {
             continuations,
             is_requeued,
             news,
+            last_change: (last_change > 0).then_some(last_change),
         }
     }
 }
@@ -292,7 +306,8 @@ impl From<Attempt> for model::Attempt {
         let news = news.map(|News { job, number, outcome, exit_code, summary }| {
             Arc::new(model::News { job, number, outcome: outcome.into(), exit_code, summary })
         });
-        Self { job, index, array_number, number, earlier, previous, next, is_last, launch, reruns, news }
+        let last_change = attempt.last_change.unwrap_or(0);
+        Self { job, index, array_number, number, earlier, previous, next, is_last, launch, reruns, last_change, news }
     }
 }
 

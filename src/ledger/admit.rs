@@ -26,6 +26,10 @@ impl Ledger {
             (Some(job), _) if is_submit => {
                 ("job", objection_to_repeat(&template_as_sent(&job, new), job.indexes.as_ref(), caller, new))
             }
+            // Its label has outlived the store.
+            (None, Some(record)) if is_submit && record.attempt.as_ref().is_some_and(|it| it.job == *id) => {
+                ("job", objection_to_repeat(&record, None, caller, new))
+            }
             (_, Some(record)) if is_submit => {
                 (if record.attempt.is_some() { "job" } else { "allocation" }, Some(DIFFERENT))
             }

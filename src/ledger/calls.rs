@@ -60,6 +60,7 @@ impl Ledger {
     fn route(&mut self, id: &AllocationId, caller: &Caller, command: Command) -> Result<(), Refusal> {
         let orders = self.node.jobs.open_for_call(id)?;
         self.carry_out(orders);
+        self.catch_up(id);
         match command {
             Command::Allocate(new) => self.on_new_request(id, caller, &new, false)?,
             Command::Submit(new) => self.on_new_request(id, caller, &new, true)?,
@@ -123,7 +124,7 @@ impl Ledger {
                 .map(|is_queued| Ending::by_caller(&caller.owner, Cause::Cancelled, reason, is_queued, self.now()));
             let orders = self.node.jobs.cancel(id, queued, &running, grace, &self.node.records);
             self.carry_out(orders);
-            self.allocations().answer(id, false);
+            self.allocations().answer_change(id);
             return Ok(());
         }
         let first_id = self.allocations().current(id).map_or_else(|| id.clone(), |record| record.first_id());

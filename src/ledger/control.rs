@@ -47,7 +47,7 @@ impl Ledger {
             let orders = self.node.jobs.change(id, change, &self.node.records);
             self.carry_out(orders);
         }
-        self.allocations().answer_once_synced(id);
+        self.allocations().answer_change(id);
         Ok(())
     }
 
@@ -78,7 +78,9 @@ impl Ledger {
         let orders = self.node.jobs.open_for_call(&job.member_id(index))?;
         self.carry_out(orders);
         let attempt = self.node.jobs.get(job.id()).and_then(|job| job.open_attempt(index));
-        Ok(attempt.and_then(|id| self.node.records.get(id)).cloned())
+        let Some(attempt) = attempt.cloned() else { return Ok(None) };
+        self.catch_up(&attempt);
+        Ok(self.node.records.get(&attempt).cloned())
     }
 
     pub(super) fn requeue(&mut self, id: &AllocationId, caller: &Caller, call: &RequeueCall) -> Result<(), Refusal> {
@@ -116,7 +118,7 @@ impl Ledger {
                 }
             }
         }
-        self.allocations().answer_once_synced(id);
+        self.allocations().answer_change(id);
         Ok(())
     }
 

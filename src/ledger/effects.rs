@@ -125,9 +125,27 @@ pub(crate) enum StoreEffect {
     Label(Arc<Record>),
     Save(Box<Batch>),
     /// *Slow.* Have all that has been saved outlive a power cut. These wait for that.
-    Sync(Vec<AllocationId>),
+    Sync(Vec<Waiter>),
     /// Drop the jobs and records that are past their retention at this time.
     Prune(Timestamp),
+}
+
+/// What goes on once the store has got far enough, or has failed.
+#[derive(Debug)]
+pub(crate) enum Waiter {
+    /// The work on this allocation.
+    Work(AllocationId),
+    Reply(PendingReply),
+}
+
+/// The answer to a call that has changed a job. The change takes effect meanwhile, and stands if the store fails.
+#[derive(Debug)]
+pub(crate) struct PendingReply {
+    pub(super) ticket: Ticket,
+    pub(super) id: AllocationId,
+    pub(super) answer: Answer,
+    /// Whether the caller is told of a failure of the store.
+    pub(super) needs_store: bool,
 }
 
 /// Nobody hears of any of these before a snapshot shows what it says.

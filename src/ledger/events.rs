@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Caller, Listing, Subject};
+use super::{Caller, Listing, Subject, Waiter};
 use crate::model::{
-    AllocationId, Archived, Attached, Batch, Cgroup, Checkpoint, CommandReport, Cordon, DeviceNumber, Discovery,
-    Indexes, Inventory, Job, JobChange, Launch, LaunchFault, LookupResult, Member, MemoryReport, OwnerKey, PastUse,
-    Policy, ProcessId, Readings, Recipients, Record, Refusal, Request, Reservation, RunTimes, SignalName,
+    AllocationId, Attached, Batch, Cgroup, CommandReport, Cordon, DeviceNumber, Discovery, Indexes, Job, JobChange,
+    Launch, LaunchFault, LookupResult, Member, MemoryReport, Policy, ProcessId, Readings, Recipients, Record, Refusal,
+    Request, Reservation, SignalName, StoreContents,
 };
 
 /// A failure, in words that name its cause.
@@ -48,11 +48,11 @@ pub(crate) enum Event {
     Labelled(AllocationId, Result<(), Failure>),
     Saved(Box<Batch>, Result<(), Failure>),
     /// With those who have waited for it.
-    Synced(Vec<AllocationId>, Result<(), Failure>),
+    Synced(Vec<Waiter>, Result<(), Failure>),
     /// The fault of the host that a dry run has met, if any, where the allocation had met the first.
     LaunchChecked(AllocationId, Arc<str>, Option<Failure>),
     /// With its contents, unless it was open already.
-    StoreOpened(Result<Option<Box<StoreContents>>, Unreadable>),
+    StoreOpened(Result<Option<Box<EarlierRun>>, Unreadable>),
     Pruned(Result<Vec<AllocationId>, Failure>),
     CgroupsListed(Listing, Result<Vec<UnknownCgroup>, Failure>),
     Repaired(AllocationId, Findings),
@@ -316,28 +316,16 @@ pub(crate) struct Unreadable {
     pub is_from_newer_release: bool,
 }
 
-/// What an earlier run left in the store.
-#[derive(Debug, Default)]
-pub(crate) struct StoreContents {
-    /// Those not released.
-    pub records: Vec<StoredRecord>,
-    /// Those that have not ended, with their members.
-    pub jobs: Vec<Job>,
-    /// All that those jobs wait for, each with what the store has under its id.
-    pub dependencies: Vec<(AllocationId, Archived)>,
-    pub checkpoint: Option<Checkpoint>,
-    pub inventory: Option<Inventory>,
-    pub past_use: Vec<(OwnerKey, PastUse)>,
-    pub run_times: Vec<(OwnerKey, RunTimes)>,
-    /// Where a damaged store went, and what was wrong with it.
-    pub set_aside: Option<String>,
-    /// What was left out of a store that is otherwise whole.
-    pub damaged_rows: Option<String>,
+/// What an earlier run has left: the store, and for each of its records, in their order, what the host has.
+#[derive(Debug)]
+pub(crate) struct EarlierRun {
+    pub store: StoreContents,
+    pub traces: Vec<Traces>,
 }
 
+/// What the host has of a stored record.
 #[derive(Debug)]
-pub(crate) struct StoredRecord {
-    pub record: Record,
+pub(crate) struct Traces {
     /// The record on its cgroup.
     pub label: Option<Record>,
     /// What its launch folder says.

@@ -117,7 +117,7 @@ impl Ledger {
             Event::LookedUp(id, found) => self.on_looked_up(&id, found),
             Event::Labelled(id, result) => self.allocations().on_labelled(&id, result),
             Event::Saved(batch, result) => self.on_saved(*batch, result),
-            Event::Synced(waiters, result) => self.on_synced(&waiters, result),
+            Event::Synced(waiters, result) => self.on_synced(waiters, result),
             Event::LaunchChecked(id, fault, found) => {
                 let orders = self.node.jobs.on_launch_checked(id, fault, found, now);
                 self.carry_out(orders);
@@ -159,6 +159,9 @@ impl Ledger {
         if let Some(jump) = jump {
             self.allocations().on_clock_set();
             self.node.inventory.on_clock_set(jump);
+            if jump.is_negative() {
+                self.node.jobs.on_clock_set_back();
+            }
         }
     }
 
@@ -227,7 +230,7 @@ impl Ledger {
                 Order::Open(record) => self.allocations().open(*record),
                 Order::Retry(previous, next) => self.allocations().queue_attempt(&previous, *next),
                 Order::Requeue(id, ending) => self.allocations().end_to_requeue(&id, ending),
-                Order::Change(id, change) => self.allocations().apply_change(&id, change),
+                Order::CatchUp(id, changes) => self.allocations().apply_job_changes(&id, changes),
                 Order::End { id, ending, grace } => {
                     let grace = grace.unwrap_or(self.allocations().own_grace(&id));
                     self.allocations().end_for_good(&id, ending, Some(grace));
@@ -241,10 +244,21 @@ impl Ledger {
         }
     }
 
+    /// Gives a record the changes to its job that the backlog has not brought it yet. False if there are none.
+    fn catch_up(&mut self, id: &AllocationId) -> bool {
+        let Some(order) = self.node.record(id).and_then(|record| self.node.jobs.missed_changes(record)) else {
+            return false;
+        };
+        self.carry_out(vec![order]);
+        self.pass_on_changes();
+        true
+    }
+
     /// Carries out the schedule's next decision. False if there is none.
     fn move_queue(&mut self) -> bool {
         let is_paused = !self.recovery.may_grant() || !self.storage.is_working() || self.work.is_shutting_down();
         if !is_paused && let Some(notice) = self.node.jobs.start_notice(&self.node.records, self.clock.now()) {
+            let notice = Record { boot_id: self.node.settings.boot_id.clone(), ..notice };
             self.allocations().open(notice.clone());
             self.allocations().grant(Record { edition: notice.edition + 1, ..notice }, Vec::new());
             return true;
@@ -253,6 +267,9 @@ impl Ledger {
             return false;
         }
         match schedule::decide(&self.node, &self.work, self.now()) {
+            // It may be held by now, and so may thousands behind it. The backlog brings the next tick.
+            Some(Decision::Start(record, _)) if self.catch_up(&record.id) => return false,
+            Some(Decision::Earmark { waiter, .. }) if self.catch_up(&waiter) => return false,
             Some(Decision::Start(record, gpus)) => self.allocations().grant(*record, gpus),
             Some(Decision::Earmark { waiter, gpus, to_end }) => {
                 self.allocations().earmark(&waiter, gpus);

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::{
-    Differences, DriverReport, Failure, GpuRound, GuardState, HostEffect, Ledger, Listing, Notice, StoreContents,
+    Differences, DriverReport, EarlierRun, Failure, GpuRound, GuardState, HostEffect, Ledger, Listing, Notice,
     StoreEffect, Subject, UnknownCgroup, Unreadable,
 };
 use crate::model::{AllocationId, Archived, Policy};
@@ -46,7 +46,7 @@ impl Ledger {
         self.out.on_store(StoreEffect::Open);
     }
 
-    pub(super) fn on_store_opened(&mut self, opened: Result<Option<Box<StoreContents>>, Unreadable>) {
+    pub(super) fn on_store_opened(&mut self, opened: Result<Option<Box<EarlierRun>>, Unreadable>) {
         match opened {
             Err(unreadable) if unreadable.is_from_newer_release && !self.recovery.is_done => {
                 return self.out.publish(Notice::Abort(unreadable.cause));
@@ -68,7 +68,7 @@ impl Ledger {
         }
     }
 
-    fn on_store_read(&mut self, contents: StoreContents) {
+    fn on_store_read(&mut self, EarlierRun { store: contents, traces }: EarlierRun) {
         for (code, note) in [("store_corrupt", contents.set_aside), ("store_row_damaged", contents.damaged_rows)] {
             if let Some(note) = note {
                 self.report::<()>(Subject::Node("stored data"), code, Err(note));
@@ -86,7 +86,7 @@ impl Ledger {
                 self.node.jobs.restore(job);
             }
             let last_up = contents.checkpoint.unwrap_or_default();
-            self.allocations().restore_stored(contents.records, &last_up);
+            self.allocations().restore_stored(contents.records, traces, &last_up);
             self.recovery.dependencies = contents.dependencies;
             let found = self.node.inventory.restore(contents.inventory);
             self.on_discovery(found);

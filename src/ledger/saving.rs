@@ -2,7 +2,7 @@
 
 use super::allocation::Input;
 use super::storage::KEPT_RELEASED;
-use super::{Failure, HostEffect, Ledger, StoreEffect, Subject, unavailable};
+use super::{Failure, HostEffect, Ledger, StoreEffect, Subject, Waiter, unavailable};
 use crate::model::{AllocationId, Batch, Checkpoint};
 
 impl Ledger {
@@ -32,9 +32,9 @@ impl Ledger {
             saved_jobs.filter(|job| job.closed_at().is_some()).map(|job| job.id().clone()).collect();
         let waiters = self.storage.on_saved(batch, result.is_ok());
         self.report(Subject::Node("store"), "store_unavailable", result.clone());
-        self.tell_waiters(&waiters.written, &result);
+        self.tell_waiters(waiters.written, &result);
         if result.is_err() {
-            return self.tell_waiters(&waiters.synced, &result);
+            return self.tell_waiters(waiters.synced, &result);
         }
         if waiters.must_sync || !waiters.synced.is_empty() {
             self.out.on_store(StoreEffect::Sync(waiters.synced));
@@ -50,7 +50,7 @@ impl Ledger {
         }
     }
 
-    pub(super) fn on_synced(&mut self, waiters: &[AllocationId], result: Result<(), Failure>) {
+    pub(super) fn on_synced(&mut self, waiters: Vec<Waiter>, result: Result<(), Failure>) {
         if result.is_err() {
             self.storage.note_failure();
             self.report(Subject::Node("store"), "store_unavailable", result.clone());
@@ -58,11 +58,16 @@ impl Ledger {
         self.tell_waiters(waiters, &result);
     }
 
-    fn tell_waiters(&mut self, waiters: &[AllocationId], result: &Result<(), Failure>) {
-        for id in waiters {
-            let orders = self.node.jobs.on_stored(id, result.is_ok());
-            self.carry_out(orders);
-            self.allocations().step(id, Input::Stored(result.clone().map_err(|cause| unavailable(&cause))));
+    fn tell_waiters(&mut self, waiters: Vec<Waiter>, result: &Result<(), Failure>) {
+        for waiter in waiters {
+            match waiter {
+                Waiter::Work(id) => {
+                    let orders = self.node.jobs.on_stored(&id, result.is_ok());
+                    self.carry_out(orders);
+                    self.allocations().step(&id, Input::Stored(result.clone().map_err(|cause| unavailable(&cause))));
+                }
+                Waiter::Reply(reply) => self.allocations().send_reply(reply, result),
+            }
         }
     }
 

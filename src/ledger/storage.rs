@@ -4,7 +4,8 @@
 //! for a release is stored before the cgroup goes. Only new requests, grants and launches depend on the save succeeding.
 //!
 //! A save is *written* at once, and so outlives the agent. It outlives a power cut only once it is *synced*, which
-//! happens beside the ledger. A submit waits for that before it is answered, and an attempt before it starts.
+//! happens beside the ledger. A submit, a cancel and any other change to a job wait for that before they are answered,
+//! and an attempt before it starts.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use std::time::Duration;
 use super::allocation::{Change, WorkList};
 use super::jobs::Unsaved;
 use super::outbox::Outbox;
-use super::{LaunchOrder, NodeState, Notice, StoreEffect};
+use super::{LaunchOrder, NodeState, Notice, PendingReply, StoreEffect, Waiter};
 use crate::model::{
     AllocationId, Batch, Checkpoint, Code, Interval, Inventory, Launch, OwnerKey, Phase, Record, Refusal, State,
 };
@@ -34,8 +35,8 @@ pub(super) enum Durability {
 /// Who waits for one save.
 #[derive(Default)]
 pub(super) struct Waiters {
-    pub written: Vec<AllocationId>,
-    pub synced: Vec<AllocationId>,
+    pub written: Vec<Waiter>,
+    pub synced: Vec<Waiter>,
     /// It has news of a job, which is synced even if nobody waits for that.
     pub must_sync: bool,
 }
@@ -58,6 +59,8 @@ pub(super) struct Storage {
     saved_inventory: Option<Arc<Inventory>>,
     saved_checkpoint: Option<Checkpoint>,
     next_waiters: Waiters,
+    /// They wait for the next save that leaves no change out.
+    replies: Vec<PendingReply>,
     /// Those of the saves whose results are still to come.
     waiters: VecDeque<Waiters>,
     /// Released and saved, the oldest first.
@@ -133,10 +136,14 @@ impl Storage {
     /// The work on this allocation goes on once the next save has got so far, or has failed.
     pub(super) fn await_save(&mut self, id: &AllocationId, durability: Durability) {
         match durability {
-            Durability::Written => self.next_waiters.written.push(id.clone()),
-            Durability::Synced => self.next_waiters.synced.push(id.clone()),
+            Durability::Written => self.next_waiters.written.push(Waiter::Work(id.clone())),
+            Durability::Synced => self.next_waiters.synced.push(Waiter::Work(id.clone())),
         }
         self.must_try = true;
+    }
+
+    pub(super) fn reply_once_synced(&mut self, reply: PendingReply) {
+        self.replies.push(reply);
     }
 
     /// The ids of the records that have changed since the last call, each once.
@@ -163,7 +170,7 @@ impl Storage {
             self.records.insert(id.clone());
             out.publish(Notice::Changed(id, record));
         }
-        if self.is_working | std::mem::take(&mut self.must_try) {
+        if std::mem::take(&mut self.must_try) || self.is_working || !self.replies.is_empty() {
             writes.extend(self.next_batch(node, work, checkpoint).map(Box::new).map(StoreEffect::Save));
         }
         writes
@@ -201,6 +208,9 @@ impl Storage {
                 let queued = Record { state: State::queued(None), ..Record::clone(attempt) };
                 batch.records.push((attempt.id.clone(), Some(Arc::new(queued))));
             }
+        }
+        if !self.replies.is_empty() && !work.is_checking_any() {
+            self.next_waiters.synced.extend(self.replies.drain(..).map(Waiter::Reply));
         }
         let has_waiters = !(self.next_waiters.written.is_empty() && self.next_waiters.synced.is_empty());
         let has_news = has_waiters || !(batch.jobs.is_empty() && batch.members.is_empty() && batch.records.is_empty());

@@ -8,8 +8,8 @@ use imbl::{OrdMap, OrdSet};
 use jiff::Timestamp;
 
 use super::{
-    AllocationId, Blocker, Cause, CommandReport, Condition, Ending, Indexes, InvalidName, Launch, News, NoticeProgress,
-    Outcome, Patterns, Record, State,
+    AllocationId, Blocker, Cause, CommandReport, Condition, Ending, Indexes, InvalidName, JobChange, Launch, News,
+    NoticeProgress, Outcome, Patterns, Record, State,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +43,9 @@ pub(crate) struct Job {
     pub notice: Option<NoticeProgress>,
     /// Its template's request no longer has the `max_running` that was sent.
     pub has_new_max_running: bool,
+    /// The changes to it as a whole that an open member may not have had yet, by rising number. They are stored
+    /// before any member gets them, so no crash leaves one half made.
+    pub changes: Vec<(u32, JobChange)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -80,6 +83,8 @@ pub(crate) struct Attempt {
     /// `None` for a request that only waits for other jobs.
     pub launch: Option<Submitted>,
     pub reruns: Reruns,
+    /// The number of the last of its job's `changes` that it has had.
+    pub last_change: u32,
     /// If it runs the notice of another job's end, with that job's launch.
     pub news: Option<Arc<News>>,
 }
@@ -108,7 +113,8 @@ pub(crate) struct Submitted {
 impl Attempt {
     pub(crate) fn first(job: AllocationId, number: u64, launch: Option<Submitted>) -> Self {
         let (index, array_number, previous, next, reruns, news) = Default::default();
-        Self { job, index, array_number, number, earlier: 0, previous, next, is_last: false, launch, reruns, news }
+        let (earlier, is_last, last_change) = (0, false, 0);
+        Self { job, index, array_number, number, earlier, previous, next, is_last, launch, reruns, last_change, news }
     }
 
     pub(crate) fn first_id(&self) -> AllocationId {
@@ -138,6 +144,18 @@ const SOME_JOBS_VARIABLES: [&str; 6] = [
 ];
 
 impl Record {
+    pub(crate) fn last_change(&self) -> u32 {
+        self.attempt.as_ref().map_or(0, |attempt| attempt.last_change)
+    }
+
+    /// Applies one of its job's `changes`.
+    pub(crate) fn apply_job_change(&mut self, number: u32, change: JobChange) {
+        change.apply_to(self);
+        if let Some(attempt) = &mut self.attempt {
+            attempt.last_change = number;
+        }
+    }
+
     /// Its job's launch as it runs it, for the user with this name on the host with this one.
     pub(crate) fn complete_launch(&self, launch: Launch, user: &str, host: &str) -> Launch {
         if let Some(news) = self.news() {
@@ -209,6 +227,7 @@ impl Job {
             failed_members: None,
             notice: None,
             has_new_max_running: false,
+            changes: Vec::new(),
         }
     }
 

@@ -85,7 +85,7 @@ pub use reservation::ReservationRequest;
 pub(crate) use resources::{Grant, Launched, Member, ProcessId, Resources};
 pub(crate) use run_times::{Run, RunTimes};
 pub use signal::{EarlySignal, InvalidSignal, Recipients, SignalName};
-pub(crate) use stored::{Archived, Batch, Checkpoint, Lookup, LookupResult};
+pub(crate) use stored::{Archived, Batch, Checkpoint, Lookup, LookupResult, StoreContents};
 pub(crate) use terms::{Condition, Delay, JobChange, NoticeWhen, Terms};
 pub(crate) use time::Now;
 pub(crate) use usage::{

@@ -23,7 +23,7 @@ use super::{Cause, CommandReport, Condition, Ending, ExitStatus, JobEnd, Record,
 const NOT_FOUND: i32 = 127;
 /// From the start of an attempt that fails to the start of the next. It doubles with each retry.
 const FIRST_RETRY_INTERVAL: Duration = Duration::from_secs(1);
-const LONGEST_RETRY_INTERVAL: Duration = Duration::from_secs(60);
+pub(crate) const LONGEST_RETRY_INTERVAL: Duration = Duration::from_secs(60);
 
 /// How a job, or one attempt of it, has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]

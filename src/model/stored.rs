@@ -26,6 +26,25 @@ pub(crate) struct Batch {
     pub checkpoint: Option<Checkpoint>,
 }
 
+/// What an earlier run left in the store.
+#[derive(Debug, Default)]
+pub(crate) struct StoreContents {
+    /// Those not released.
+    pub records: Vec<Record>,
+    /// Those that have not ended, with their members.
+    pub jobs: Vec<Job>,
+    /// All that those jobs wait for, each with what the store has under its id.
+    pub dependencies: Vec<(AllocationId, Archived)>,
+    pub checkpoint: Option<Checkpoint>,
+    pub inventory: Option<Inventory>,
+    pub past_use: Vec<(OwnerKey, PastUse)>,
+    pub run_times: Vec<(OwnerKey, RunTimes)>,
+    /// Where a damaged store went, and what was wrong with it.
+    pub set_aside: Option<String>,
+    /// Which rows were left out of a store that is otherwise whole, and why.
+    pub damaged_rows: Option<String>,
+}
+
 /// How far the agent's count and its clocks have come.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Checkpoint {

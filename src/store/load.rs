@@ -7,28 +7,10 @@ use rusqlite::Connection;
 
 use super::read;
 use crate::format::{self, FORMAT};
-use crate::model::{AllocationId, Archived, Checkpoint, Inventory, Job, Outcome, OwnerKey, PastUse, Record, RunTimes};
-
-#[derive(Default)]
-pub(crate) struct Contents {
-    /// Those not released.
-    pub records: Vec<Record>,
-    /// Those that have not ended, with their members.
-    pub jobs: Vec<Job>,
-    /// All that those jobs wait for.
-    pub dependencies: Vec<(AllocationId, Archived)>,
-    pub checkpoint: Option<Checkpoint>,
-    pub inventory: Option<Inventory>,
-    pub past_use: Vec<(OwnerKey, PastUse)>,
-    pub run_times: Vec<(OwnerKey, RunTimes)>,
-    /// Where a damaged store went, and what was wrong with it.
-    pub set_aside: Option<String>,
-    /// Which rows were left out, and why.
-    pub damaged_rows: Option<String>,
-}
+use crate::model::{Checkpoint, Job, Outcome, OwnerKey, PastUse, StoreContents};
 
 /// `damage` has what the migration has found.
-pub(super) fn contents(connection: &mut Connection, mut damage: Vec<String>) -> Result<Contents> {
+pub(super) fn contents(connection: &mut Connection, mut damage: Vec<String>) -> Result<StoreContents> {
     let transaction = connection.transaction()?;
     let record = |name: &str, json: &[u8]| {
         let record = format::record_from_json(FORMAT, json)?;
@@ -53,7 +35,7 @@ pub(super) fn contents(connection: &mut Connection, mut damage: Vec<String>) -> 
         let others = if others > 0 { format!(", and {others} more") } else { String::new() };
         format!("the store has a damaged row ({first}){others}; it is kept in the table damaged_rows, and {effect}")
     });
-    Ok(Contents {
+    Ok(StoreContents {
         records,
         jobs,
         dependencies,

@@ -29,13 +29,12 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use rusqlite::Connection;
 
-use crate::model::{AllocationId, Batch, Launch, Lookup, LookupResult, Phase, Record};
+use crate::model::{AllocationId, Batch, Launch, Lookup, LookupResult, Phase, Record, StoreContents};
 pub(crate) use archive::{Archive, Reader, Search};
 use checkpointer::Checkpointer;
 pub(crate) use file::NewerFormat;
 use inventory_copy::InventoryCopy;
 pub(crate) use launches::{LaunchBytes, bytes_of as bytes_of_launch};
-pub(crate) use load::Contents;
 pub(crate) use migrate::Host;
 pub(crate) use numbers::Numbers;
 
@@ -64,20 +63,20 @@ pub(crate) struct Store {
 
 impl Store {
     /// Opens the store in `state_dir`, or a new one if there is none or it is damaged.
-    pub(crate) fn open(state_dir: &Path, host: &dyn Host, max_user_bytes: u64) -> Result<(Self, Contents)> {
+    pub(crate) fn open(state_dir: &Path, host: &dyn Host, max_user_bytes: u64) -> Result<(Self, StoreContents)> {
         let path = state_dir.join(FILE);
         match Self::load(&path, host, max_user_bytes) {
             Err(error) if file::is_damage(&error) => {
                 let moved = file::set_aside(&path)?;
                 let (store, contents) = Self::load(&path, host, max_user_bytes)?;
                 let note = format!("{} is damaged ({error:#}), and is kept as {}", path.display(), moved.display());
-                Ok((store, Contents { set_aside: Some(note), ..contents }))
+                Ok((store, StoreContents { set_aside: Some(note), ..contents }))
             }
             outcome => outcome,
         }
     }
 
-    fn load(path: &Path, host: &dyn Host, max_user_bytes: u64) -> Result<(Self, Contents)> {
+    fn load(path: &Path, host: &dyn Host, max_user_bytes: u64) -> Result<(Self, StoreContents)> {
         let mut damage = Vec::new();
         let mut connection = file::open(path, |connection, found| {
             damage = migrate::bring_up_to_date(connection, found, host)?;

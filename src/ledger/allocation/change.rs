@@ -20,7 +20,7 @@ impl Allocations<'_> {
     ) {
         self.note_extension(id, caller, time_limit);
         self.apply_change(id, JobChange { time_limit, priority, may_raise_priority: true, ..JobChange::default() });
-        self.answer(id, false);
+        self.answer_change(id);
     }
 
     /// For a change that has been checked, and is about to be applied.
@@ -43,6 +43,16 @@ impl Allocations<'_> {
         self.records.update(id, |record| {
             if record.phase() != Phase::Released {
                 change.apply_to(record);
+            }
+        });
+    }
+
+    pub(in crate::ledger) fn apply_job_changes(&mut self, id: &AllocationId, changes: Vec<(u32, JobChange)>) {
+        self.records.update(id, |record| {
+            for (number, change) in changes {
+                if record.phase() != Phase::Released && number > record.last_change() {
+                    record.apply_job_change(number, change);
+                }
             }
         });
     }

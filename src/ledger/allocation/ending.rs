@@ -57,7 +57,7 @@ impl Allocations<'_> {
             Ending::by_caller(&call.caller.owner, cause, reason.as_deref(), is_queued, self.now),
             grace,
         );
-        self.answer(id, false);
+        self.answer_change(id);
     }
 
     /// Whatever else has begun to end it, no other attempt follows. A grant that is under way is left to finish.

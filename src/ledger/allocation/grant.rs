@@ -37,11 +37,6 @@ impl Allocations<'_> {
         }
     }
 
-    /// For a change to a job. It stands even while the store is failing, and is written later.
-    pub(in crate::ledger) fn answer_once_synced(&mut self, id: &AllocationId) {
-        if self.storage.is_working() { self.await_sync(id, Stage::SyncingRepeat) } else { self.answer(id, false) }
-    }
-
     pub(super) fn on_request_stored(&mut self, id: &AllocationId, stored: Result<(), Refusal>) {
         match stored {
             Ok(()) => self.answer(id, true),

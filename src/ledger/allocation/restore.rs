@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::Allocations;
 use super::deadlines::{follow_clock, restart_lease};
-use crate::ledger::{StoredRecord, UnknownCgroup};
+use crate::ledger::{Traces, UnknownCgroup};
 use crate::model::{
     AllocationId, Attached, Attempt, Cause, Checkpoint, CommandReport, Ending, Now, Origin, Record, Request, Resources,
     State, outcome,
@@ -16,10 +16,15 @@ use crate::model::{
 
 impl Allocations<'_> {
     /// `last_up` is when the earlier run last knew the host to be up.
-    pub(in crate::ledger) fn restore_stored(&mut self, all: Vec<StoredRecord>, last_up: &Checkpoint) {
-        let labels = all.iter().filter_map(|stored| stored.label.as_ref()?.cgroup());
+    pub(in crate::ledger) fn restore_stored(
+        &mut self,
+        records: Vec<Record>,
+        traces: Vec<Traces>,
+        last_up: &Checkpoint,
+    ) {
+        let labels = traces.iter().filter_map(|traces| traces.label.as_ref()?.cgroup());
         let attached: Vec<Attached> = labels.flat_map(|cgroup| cgroup.attached.clone()).collect();
-        for StoredRecord { mut record, label, command } in all {
+        for (mut record, Traces { label, command }) in records.into_iter().zip(traces) {
             // While the store was failing, it may have ended, and another may have got its attached cgroup.
             if let Some(resources) = record.resources_mut().filter(|_| label.is_none()) {
                 resources.cgroup.attached.retain(|own| attached.iter().all(|other| other.path != own.path));

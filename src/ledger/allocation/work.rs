@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::watches::Watches;
 use super::{Allocations, Stage};
 use crate::ledger::storage::Durability;
-use crate::ledger::{Answer, Call, Effect, Failure, StoreEffect, Task};
+use crate::ledger::{Answer, Call, Command, Effect, Failure, PendingReply, StoreEffect, Task, Waiter};
 use crate::model::{AllocationId, Code, LookupResult, Phase, Record, Refusal};
 
 /// What is being done to one allocation, from its first effect to the result of its last.
@@ -52,6 +52,11 @@ impl WorkList {
     /// Nothing about it may be stored or announced yet.
     pub(in crate::ledger) fn is_checking(&self, id: &AllocationId) -> bool {
         self.by_id.get(id).is_some_and(|work| matches!(work.stage, Stage::Checking))
+    }
+
+    /// That lasts only until the next quick effect has been done.
+    pub(in crate::ledger) fn is_checking_any(&self) -> bool {
+        self.by_id.values().any(|work| matches!(work.stage, Stage::Checking))
     }
 
     pub(in crate::ledger) fn is_shutting_down(&self) -> bool {
@@ -137,15 +142,10 @@ impl Allocations<'_> {
         self.storage.await_save(id, if must_sync { Durability::Synced } else { Durability::Written });
     }
 
-    pub(super) fn await_sync(&mut self, id: &AllocationId, stage: Stage) {
-        self.work.of(id).stage = stage;
-        self.storage.await_save(id, Durability::Synced);
-    }
-
-    /// The same with no new save, so it works on a full disk too.
+    /// Waits for a sync with no new save, so it works on a full disk too.
     pub(super) fn await_sync_of_saved(&mut self, id: &AllocationId, stage: Stage) {
         self.work.of(id).stage = stage;
-        self.out.on_store(StoreEffect::Sync(vec![id.clone()]));
+        self.out.on_store(StoreEffect::Sync(vec![Waiter::Work(id.clone())]));
     }
 
     pub(in crate::ledger) fn on_labelled(&mut self, id: &AllocationId, result: Result<(), Failure>) {
@@ -180,8 +180,34 @@ impl Allocations<'_> {
 
     /// Ends the work, and gives its caller the record. An array has none.
     pub(in crate::ledger) fn answer(&mut self, id: &AllocationId, is_new: bool) {
-        let answer = self.current(id).map_or(Answer::Job { is_new }, |record| Answer::Allocation { record, is_new });
-        self.conclude(id, Ok(answer));
+        self.conclude(id, Ok(self.answer_about(id, is_new)));
+    }
+
+    fn answer_about(&self, id: &AllocationId, is_new: bool) -> Answer {
+        self.current(id).map_or(Answer::Job { is_new }, |record| Answer::Allocation { record, is_new })
+    }
+
+    /// Ends the work on a change. If that is to a job, its caller is answered only once no power cut can undo it.
+    pub(in crate::ledger) fn answer_change(&mut self, id: &AllocationId) {
+        let is_job = self.current(id).is_none_or(|record| record.attempt.is_some());
+        let Some(call) = self.work.call(id).filter(|_| is_job) else { return self.answer(id, false) };
+        // To end or extend what runs has to work on a full disk too.
+        let needs_store = matches!(call.command, Command::Update(..) | Command::Requeue(_));
+        let answer = self.answer_about(id, false);
+        self.storage.reply_once_synced(PendingReply { ticket: call.ticket, id: id.clone(), answer, needs_store });
+        self.finish(id);
+    }
+
+    pub(in crate::ledger) fn send_reply(&mut self, reply: PendingReply, stored: &Result<(), Failure>) {
+        let PendingReply { ticket, id, answer, needs_store } = reply;
+        let result = match stored {
+            Err(cause) if needs_store => Err(Code::StoreUnavailable.because(format!(
+                "{id} is changed as asked, but that is lost if the agent or the host stops before the store works \
+                 again: {cause}"
+            ))),
+            _ => Ok(answer),
+        };
+        self.out.reply(ticket, result);
     }
 
     pub(in crate::ledger) fn refuse(&mut self, id: &AllocationId, refusal: Refusal) {

@@ -6,7 +6,7 @@ use imbl::{OrdSet, Vector};
 
 use super::{Jobs, Order, Progress};
 use crate::ledger::allocation::Records;
-use crate::model::{AllocationId, Blocker, JobChange, Now};
+use crate::model::{AllocationId, Blocker, Now};
 
 /// So many jobs or records take about as long as one grant.
 const SLICE: usize = 8;
@@ -29,8 +29,8 @@ pub(super) enum Chore {
     },
     /// Look at what each member of this array waits for, from this place on.
     CheckMembers(AllocationId, usize),
-    /// Make the change to each of these records, or without one bring them into line with their job.
-    Review(Vector<AllocationId>, Option<JobChange>),
+    /// Bring each of these records into line with its job.
+    Review(Vector<AllocationId>),
     Unblock {
         blocker: Blocker,
         records: OrdSet<AllocationId>,
@@ -70,7 +70,7 @@ impl Jobs {
         if self.backlog.allowance > 0
             && let Some(id) = self.take_begun(now)
         {
-            self.backlog.push(Chore::Review(Vector::unit(id), None));
+            self.backlog.push(Chore::Review(Vector::unit(id)));
         }
         self.backlog.allowance = self.backlog.allowance.checked_sub(usize::from(!self.backlog.is_empty()))?;
         let mut chore = self.backlog.chores.pop_front()?;
@@ -91,9 +91,9 @@ impl Jobs {
                 (orders.unwrap_or_default(), !arrays.is_empty())
             }
             Chore::CheckMembers(id, place) => self.check_members(id, place, records, now),
-            Chore::Review(ids, change) => {
+            Chore::Review(ids) => {
                 let record = ids.pop_front().and_then(|id| records.get(&id));
-                let order = record.and_then(|record| self.change_or_review(record, *change, now));
+                let order = record.and_then(|record| self.review(record, now));
                 (order.into_iter().collect(), !ids.is_empty())
             }
             Chore::Unblock { blocker, records } => {

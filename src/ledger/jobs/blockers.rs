@@ -12,7 +12,7 @@ use super::each::Fate;
 use super::members::unfinished;
 use super::{Jobs, Order};
 use crate::ledger::allocation::{Change, Records};
-use crate::model::{AllocationId, Blocker, Condition, Job, JobChange, Now, Phase, Record, WaitReason, Waiting, words};
+use crate::model::{AllocationId, Blocker, Condition, Job, Now, Phase, Record, WaitReason, Waiting, outcome, words};
 
 /// So many of a job's queued records follow a change at once. The backlog takes the others.
 const AT_ONCE: usize = 32;
@@ -20,6 +20,9 @@ const AT_ONCE: usize = 32;
 impl Jobs {
     /// What has to be done to a record so that it agrees with its job.
     pub(super) fn review(&self, record: &Record, now: Now) -> Option<Order> {
+        if let Some(order) = self.missed_changes(record) {
+            return Some(order);
+        }
         let (job, id) = (self.of(record)?, record.id.clone());
         let fate = match (&job.stopped, record.phase()) {
             // Its ending has begun, with the grace that it was given then.
@@ -35,7 +38,8 @@ impl Jobs {
             Fate::Fails(other) => return Some(Order::End { id, ending: other.ending(now), grace: None }),
             _ if record.delay.is_held => Some(Blocker::Held),
             Fate::Waits => Some(Blocker::Dependency),
-            Fate::Ready => match record.delay.not_before.filter(|at| *at > now.wall) {
+            Fate::Ready => match record.delay.not_before.filter(|at| *at > now.wall && !is_misdated_pause(record, now))
+            {
                 Some(at) => Some(Blocker::Begin(at)),
                 None => record.blocker().filter(|blocker| matches!(blocker, Blocker::Host(_))).cloned(),
             },
@@ -43,21 +47,9 @@ impl Jobs {
         (new.as_ref() != record.blocker()).then(|| Order::ReplaceBlocker { id, old: record.blocker().cloned(), new })
     }
 
-    pub(super) fn change_or_review(&self, record: &Record, change: Option<JobChange>, now: Now) -> Option<Order> {
-        match change {
-            Some(change) => Some(Order::Change(record.id.clone(), change)),
-            None => self.review(record, now),
-        }
-    }
-
     /// The records of a job's unfinished members that are to be dealt with now: all that are past the queue, and the
-    /// first that are in it. The backlog does the same to the others.
-    pub(super) fn first_unfinished(
-        &mut self,
-        job: &Job,
-        change: Option<JobChange>,
-        records: &Records,
-    ) -> Vec<Arc<Record>> {
+    /// first that are in it. The backlog reviews the others.
+    pub(super) fn first_unfinished(&mut self, job: &Job, records: &Records) -> Vec<Arc<Record>> {
         let is_own = |record: &&Arc<Record>| record.attempt.as_ref().is_some_and(|attempt| attempt.job == *job.id());
         let mut first = Vec::from_iter(records.holding(None).filter(is_own).cloned());
         let mut later = Vector::from_iter(unfinished(job).map(|(_, id)| id.clone()));
@@ -71,7 +63,7 @@ impl Jobs {
             }
         }
         if !later.is_empty() {
-            self.backlog.push(Chore::Review(later, change));
+            self.backlog.push(Chore::Review(later));
         }
         first
     }
@@ -110,11 +102,24 @@ impl Jobs {
         Some(now.plus(left.try_into().unwrap_or_default()).uptime)
     }
 
+    pub(in crate::ledger) fn on_clock_set_back(&mut self) {
+        if !self.begins.is_empty() {
+            self.backlog.push(Chore::Review(self.begins.iter().map(|(_, id)| id.clone()).collect()));
+        }
+    }
+
     /// A record whose time has come.
     pub(super) fn take_begun(&mut self, now: Now) -> Option<AllocationId> {
         self.begins.get_min().filter(|(at, _)| *at <= now.wall)?;
         self.begins.remove_min().map(|(_, id)| id)
     }
+}
+
+/// Whether it only pauses before a retry, until a time from a clock that was far ahead.
+fn is_misdated_pause(record: &Record, now: Now) -> bool {
+    let is_retry = record.attempt.as_ref().is_some_and(|attempt| attempt.reruns.retries > 0);
+    let is_pause = record.delay.not_before <= record.created_at.checked_add(outcome::LONGEST_RETRY_INTERVAL).ok();
+    is_retry && is_pause && record.created_at > now.wall
 }
 
 fn awaited(job: &Job) -> Option<String> {

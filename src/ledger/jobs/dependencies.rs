@@ -174,7 +174,7 @@ impl Jobs {
         }
         self.check_members_later(id);
         let Some(job) = self.get(id).filter(|job| !job.waits_as_a_whole()).cloned() else { return Vec::new() };
-        self.first_unfinished(&job, None, records).iter().filter_map(|record| self.review(record, now)).collect()
+        self.first_unfinished(&job, records).iter().filter_map(|record| self.review(record, now)).collect()
     }
 }
 

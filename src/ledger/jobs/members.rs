@@ -232,7 +232,7 @@ impl Jobs {
             }
         }
         let order = |record: &Arc<Record>| Order::End { id: record.id.clone(), ending: ending.clone(), grace: None };
-        self.first_unfinished(&job, None, records).iter().map(order).collect()
+        self.first_unfinished(&job, records).iter().map(order).collect()
     }
 
     /// Takes up the jobs from the store, once the records are back too. Only damage leaves a member without its record.

@@ -9,7 +9,8 @@
 //! | `attempts` | The records of further attempts |
 //! | `blockers` | Holds and times to begin, and bringing a queued record into line with its job |
 //! | `dependencies`, `each` | Running after other jobs, and after another array's members |
-//! | `requeue` | What callers change about a job, and queuing one again |
+//! | `changes` | Changing a whole job: all of its members or none |
+//! | `requeue` | Queuing a job again |
 //! | `notices` | Telling an owner of a job's end |
 //! | `faults` | Waiting out a fault of the host |
 //! | `backlog` | Work on many jobs at once, done in slices so that no other request waits for it |
@@ -19,6 +20,7 @@
 mod attempts;
 mod backlog;
 mod blockers;
+mod changes;
 mod dependencies;
 mod each;
 mod faults;
@@ -46,7 +48,8 @@ pub(super) enum Order {
     Retry(AllocationId, Box<Record>),
     /// End it, and have another attempt follow.
     Requeue(AllocationId, Ending),
-    Change(AllocationId, JobChange),
+    /// Apply these of its job's changes.
+    CatchUp(AllocationId, Vec<(u32, JobChange)>),
     /// For good. Without a `grace` it gets its own.
     End {
         id: AllocationId,

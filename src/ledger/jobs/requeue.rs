@@ -1,4 +1,4 @@
-//! `requeue` and `update`: what callers change about a job that they have submitted.
+//! Queuing a job again that runs or has ended.
 //!
 //! A member that has ended and is to run again counts as unopened once more, so a requeue of thousands opens one.
 
@@ -8,9 +8,7 @@ use super::each::Fate;
 use super::{Jobs, Order, Progress, Unsaved};
 use crate::ledger::allocation::Records;
 use crate::ledger::{RequeueCall, RequeueScope};
-use crate::model::{
-    AllocationId, Attempt, Code, Ending, Job, JobChange, Now, Outcome, Phase, Record, Refusal, outcome,
-};
+use crate::model::{AllocationId, Attempt, Code, Ending, Job, Now, Outcome, Phase, Record, Refusal, outcome};
 
 /// A requeue that has been found possible.
 pub(in crate::ledger) struct RequeuePlan {
@@ -94,7 +92,7 @@ impl Jobs {
         self.enter(job.clone());
         self.cursors.extend(cursor.map(|cursor| (id.clone(), cursor)));
         self.unsaved.push(Unsaved::Job(id.clone()));
-        let waiting = self.first_unfinished(&job, None, records);
+        let waiting = self.first_unfinished(&job, records);
         orders.extend(waiting.iter().filter_map(|record| self.review(record, now)));
         if job.is_array() {
             orders.extend(self.open_unless_one_waits(&id));
@@ -103,16 +101,5 @@ impl Jobs {
             orders.push(self.open(job, 0));
         }
         orders
-    }
-
-    /// For a whole job. Its members that are still to come get it too.
-    pub(in crate::ledger) fn change(&mut self, id: &AllocationId, change: JobChange, records: &Records) -> Vec<Order> {
-        self.update(id, |job| {
-            job.has_new_max_running |= change.max_running.is_some();
-            change.apply_to(Arc::make_mut(&mut job.template));
-        });
-        let Some(job) = self.get(id).cloned() else { return Vec::new() };
-        let first = self.first_unfinished(&job, Some(change), records);
-        first.iter().map(|record| Order::Change(record.id.clone(), change)).collect()
     }
 }

@@ -2,7 +2,6 @@
 
 mod commands;
 mod kernel;
-mod long_runs;
 mod rules;
 mod shell;
 mod simulation;

@@ -296,9 +296,12 @@ impl World {
             }
             StoreEffect::Sync(waiters) => {
                 let synced = if self.store.cannot_sync { Err("the disk hangs".into()) } else { self.fails("sync") };
-                let is_from_queue = |id: &AllocationId| self.store.synced().jobs.contains_key(id);
+                let is_from_queue =
+                    |it: &Waiter| matches!(it, Waiter::Work(id) if self.store.synced().jobs.contains_key(id));
                 let is_skipped = self.bug == Some(Bug::NeverSyncs)
-                    || (self.bug == Some(Bug::StartsBeforeSync) && waiters.iter().all(is_from_queue));
+                    || (self.bug == Some(Bug::StartsBeforeSync) && waiters.iter().all(is_from_queue))
+                    || (self.bug == Some(Bug::AnswersBeforeSync)
+                        && waiters.iter().all(|it| matches!(it, Waiter::Reply(_))));
                 self.store.end_sync(synced.is_ok() && !is_skipped);
                 Event::Synced(waiters, synced)
             }
@@ -315,16 +318,15 @@ impl World {
         }
     }
 
-    fn contents(&self) -> StoreContents {
+    fn contents(&self) -> EarlierRun {
         let saved = &self.store.saved;
         let (jobs, live) = (saved.unfinished_jobs(), saved.records.values().filter(|it| it.phase() != Phase::Released));
-        let stored = |record: &Record| StoredRecord {
-            record: record.clone(),
-            label: self.kernel.label_of(record).cloned(),
-            command: self.command_report(record),
-        };
-        StoreContents {
-            records: live.map(|record| stored(record)).collect(),
+        let records = Vec::from_iter(live.map(|record| Record::clone(record)));
+        let traces_of =
+            |it: &Record| Traces { label: self.kernel.label_of(it).cloned(), command: self.command_report(it) };
+        let traces = records.iter().map(traces_of).collect();
+        let store = StoreContents {
+            records,
             dependencies: saved.dependencies_of(&jobs),
             jobs,
             checkpoint: saved.checkpoint.clone(),
@@ -332,7 +334,8 @@ impl World {
             past_use: saved.past_use.clone().into_iter().collect(),
             run_times: saved.run_times.clone().into_iter().collect(),
             ..StoreContents::default()
-        }
+        };
+        EarlierRun { store, traces }
     }
 
     /// Only a process in a job, or under no guard, can open a GPU.

@@ -19,7 +19,7 @@ impl Host for FakeHost {
     }
 }
 
-pub(super) fn open(folder: &Path) -> (Store, Contents) {
+pub(super) fn open(folder: &Path) -> (Store, StoreContents) {
     Store::open(folder, &FakeHost(Some(&[])), u64::MAX).unwrap()
 }
 

@@ -1,5 +1,6 @@
 //! Submitted jobs, in arrays and chains, through kills of the agent and its helpers, a full disk, a missing folder and
-//! a silent name service. Some are held, retried, requeued and told of. Each has to run as often as it may, with the right outcome, and usage has to equal their sum.
+//! a silent name service. Some are held, retried, continued, requeued and told of, and they depend on each other in every
+//! way. Each has to run as often as it may, with the right outcome, and usage has to equal their sum.
 //!
 //! `GPUFENCE_JOBS` is the number of jobs on each cgroup version.
 

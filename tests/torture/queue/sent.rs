@@ -8,9 +8,32 @@ use fastrand::Rng;
 
 use crate::support::{ALICE, BOB, Host, USERS_GROUP, Value};
 
-/// It leaves a mark, prints, and fails if its index is the first argument.
+/// It leaves a mark, prints, sleeps for its second argument, and fails if its index is the first.
 const SCRIPT: &str =
-    r#"echo "$GPUFENCE_JOB" >> "$0"; echo working; sleep 0.02; [ "${GPUFENCE_ARRAY_INDEX-0}" != "$1" ]"#;
+    r#"echo "$GPUFENCE_JOB" >> "$0"; echo working; sleep "$2"; [ "${GPUFENCE_ARRAY_INDEX-0}" != "$1" ]"#;
+
+#[derive(Clone, Copy, PartialEq)]
+enum After {
+    Success,
+    Any,
+    Failure,
+    Each,
+}
+
+impl After {
+    fn flag(self) -> &'static str {
+        match self {
+            Self::Success => "--after",
+            Self::Any => "--after-any",
+            Self::Failure => "--after-failed",
+            Self::Each => "--after-each",
+        }
+    }
+
+    fn is_met_by(self, other: &Value) -> bool {
+        self == Self::Any || (other["outcome"] == "succeeded") == (self != Self::Failure)
+    }
+}
 
 pub struct Sent {
     id: String,
@@ -20,8 +43,10 @@ pub struct Sent {
     members: Option<u32>,
     /// The index of the member that fails. It may have none.
     failing: u32,
-    after: Option<String>,
+    after: Option<(After, String)>,
     retries: u32,
+    /// It runs into its time limit, is continued, and does so again.
+    is_continued: bool,
     /// It is submitted with a hold, which is lifted at once.
     is_held: bool,
     has_notice: bool,
@@ -31,8 +56,13 @@ pub struct Sent {
 
 impl Sent {
     pub fn new(earlier: &[Self], chance: &mut Rng) -> Self {
-        let members = chance.bool().then(|| chance.u32(1..40));
-        let recent = &earlier[earlier.len().saturating_sub(3)..];
+        let other = chance.choice(&earlier[earlier.len().saturating_sub(3)..]).filter(|_| chance.bool());
+        let kinds = [After::Success, After::Success, After::Any, After::Failure, After::Each];
+        let after = other.map(|other| (kinds[chance.usize(..4 + usize::from(other.members.is_some()))], other));
+        let members = match after {
+            Some((After::Each, other)) => other.members,
+            _ => chance.bool().then(|| chance.u32(1..40)),
+        };
         Self {
             id: format!("job{}", earlier.len()),
             uid: if chance.bool() { ALICE } else { BOB },
@@ -40,7 +70,8 @@ impl Sent {
             members,
             // The first always fails, so that no run lacks a failure.
             failing: if earlier.is_empty() { 0 } else { chance.u32(0..6 * members.unwrap_or(1)) },
-            after: chance.choice(recent).filter(|_| chance.u32(0..3) == 0).map(|other| other.id.clone()),
+            after: after.map(|(kind, other)| (kind, other.id.clone())),
+            is_continued: members.is_none() && !earlier.is_empty() && chance.u32(0..3) == 0,
             retries: chance.u32(0..2),
             is_held: chance.u32(0..4) == 0,
             has_notice: chance.bool(),
@@ -57,14 +88,15 @@ impl Sent {
         let mut submit = self.command(host);
         submit.args(["submit", "--id", &self.id, "--gpus", &self.gpus.to_string()]);
         submit.args(self.members.map(|count| format!("--array=0-{}", count - 1)));
-        submit.args(self.after.as_ref().map(|other| format!("--after={other}")));
+        submit.args(self.after.as_ref().map(|(kind, other)| format!("{}={other}", kind.flag())));
+        submit.args(if self.is_continued { &["--time=1s", "--continue=1"][..] } else { &[] });
         submit.arg(format!("--retry={}", self.retries)).args(self.is_held.then_some("--hold"));
         let notice = format!("--on-end=echo $GPUFENCE_JOB >> {}/marks/notices-{}", host.dir.display(), self.uid);
         submit.args(self.has_notice.then_some(notice));
         submit
             .args(["--", "sh", "-c", SCRIPT])
             .arg(host.dir.join(format!("marks/{}", self.uid)))
-            .arg(self.failing.to_string());
+            .args([self.failing.to_string().as_str(), if self.is_continued { "600" } else { "0.02" }]);
         let is_accepted = submit.status().is_ok_and(|status| status.success());
         let unhold = || self.command(host).args(["unhold", &self.id]).status().is_ok_and(|status| status.success());
         is_accepted
@@ -73,7 +105,10 @@ impl Sent {
 
     /// For one that has ended, and has run. Those that it has let down wait again, and are let down again.
     pub fn requeue_failed(&mut self, host: &Host) {
-        if self.after.is_none() && self.members(host).iter().all(|member| member["outcome"] != "unknown") {
+        if self.after.is_none()
+            && !self.is_continued
+            && self.members(host).iter().all(|member| member["outcome"] != "unknown")
+        {
             assert!(self.command(host).args(["requeue", "--failed", &self.id]).status().unwrap().success());
             self.is_requeued = true;
         }
@@ -103,17 +138,23 @@ pub fn check_all(host: &Host, all: &[Sent], unsupervised: &BTreeSet<String>) -> 
     marks.iter().flat_map(|text| text.lines()).for_each(|id| *runs.entry(id).or_default() += 1);
     let (mut outcomes, mut numbers) = (BTreeMap::new(), BTreeSet::new());
     for sent in all {
-        let before = sent.after.as_ref().map(|other| host.get(&format!("/v1/jobs/{other}")));
         let members = sent.members(host);
         assert_eq!(members.len() as u64, sent.size(), "{}", sent.id);
         for (index, member) in (0..).zip(&members) {
             let (id, outcome) = (member["id"].as_str().unwrap(), member["outcome"].as_str().unwrap());
-            let got = (outcome, runs.remove(id).unwrap_or(0));
-            let attempts = member["attempts"].as_array().unwrap();
+            let (attempts, marks) = (member["attempts"].as_array().unwrap(), runs.remove(id).unwrap_or(0));
+            // On a loaded machine, a time limit of a second can come before the mark.
+            let may_lack_marks = sent.is_continued && outcome != "not_started";
+            let got = (outcome, if may_lack_marks { marks.max(attempts.len() as u32) } else { marks });
+            let before = sent.after.as_ref().map(|(kind, other)| {
+                let member = if *kind == After::Each { format!("-{index}") } else { String::new() };
+                (*kind, host.get(&format!("/v1/jobs/{other}{member}")))
+            });
             let is_unsupervised = unsupervised.contains(attempts.last().unwrap()["id"].as_str().unwrap());
             let expected = match &before {
-                Some(before) if before["outcome"] != "succeeded" => ("not_started", 0),
+                Some((kind, before)) if !kind.is_met_by(before) => ("not_started", 0),
                 _ if outcome == "unknown" && is_unsupervised => ("unknown", attempts.len() as u32),
+                _ if sent.is_continued => ("timed_out", 2),
                 _ if index == sent.failing => ("failed", (1 + sent.retries) * (1 + u32::from(sent.is_requeued))),
                 _ => ("succeeded", 1),
             };
@@ -121,7 +162,8 @@ pub fn check_all(host: &Host, all: &[Sent], unsupervised: &BTreeSet<String>) -> 
             assert!(got.1 == 0 || attempts.len() as u32 == got.1, "{member}");
             assert_eq!(attempts.last().unwrap()["outcome"], member["outcome"]);
             assert!(numbers.insert(member["number"].as_u64().unwrap()), "{member}");
-            if let Some(before) = before.as_ref().filter(|_| got.1 > 0) {
+            // A requeue gives a later end only to what has not succeeded.
+            if let Some((_, before)) = before.as_ref().filter(|(_, it)| got.1 > 0 && it["outcome"] == "succeeded") {
                 assert!(
                     time(&before["ended_at"]) <= time(&member["started_at"]),
                     "{member} has started before {before}"

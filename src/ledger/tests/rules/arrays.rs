@@ -115,12 +115,12 @@ fn a_member_that_is_changed_no_longer_stands_for_the_rest() {
 }
 
 #[test]
-fn the_cancel_of_an_array_is_answered_at_once_and_finished_in_slices_also_after_a_crash() {
+fn the_cancel_of_an_array_is_stored_at_once_and_finished_in_slices_also_after_a_crash() {
     let mut world = World::new();
     world.submit("sweep", array("sweep", "0-199", Some(2))).unwrap();
     let (ticket, command) = (world.ticket(), Command::Cancel { grace: GRACE, reason: None });
     world.handle(Event::Call(Call { ticket, caller: user(1000), id: id("sweep"), command }));
-    assert!(world.replies[&ticket].is_ok() && world.store.saved.records.len() < 20);
+    assert!(world.job("sweep").is_cancelled() && world.store.saved.records.len() < 20);
     assert_eq!(world.ledger.node().queue_length(), 0);
     world.restart();
     world.pass(MOMENT);

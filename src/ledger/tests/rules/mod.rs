@@ -4,6 +4,7 @@ mod admit;
 mod arrays;
 mod attempts;
 mod clock;
+mod control;
 mod deadlines;
 mod faults;
 mod gpus;

@@ -1,13 +1,14 @@
 //! What each step does to the model.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::SignedDuration;
 
 use super::limits::GROUP;
-use super::steps::{By, Step, Submit, What};
-use super::{Loss, Simulation};
+use super::steps::{By, Control, Step, Submit, What};
+use super::{Loss, Simulation, member_of};
 use crate::ledger::tests::commands::SIGTERM;
 use crate::ledger::tests::kernel::{HIERARCHY, LOGINS, gpu, node};
 use crate::ledger::tests::world::{Ask, attach, launch, root, scheduler, submission, user};
@@ -36,6 +37,16 @@ fn caller(number: usize) -> Caller {
     }
 }
 
+impl By {
+    fn caller(self, owner: usize) -> Caller {
+        match self {
+            Self::Root => root(),
+            Self::Owner => caller(owner),
+            Self::Stranger => caller((owner + 1) % USERS),
+        }
+    }
+}
+
 fn pick<T>(items: impl IntoIterator<Item = T>, number: usize) -> Option<T> {
     let mut items: Vec<T> = items.into_iter().collect();
     (!items.is_empty()).then(|| items.swap_remove(number % items.len()))
@@ -56,6 +67,7 @@ impl Simulation {
     pub(super) fn call(&mut self, caller: Caller, id: AllocationId, command: Command) {
         let call = Call { ticket: self.world.ticket(), caller, id, command };
         self.told.note_call(&call);
+        self.control.note_call(&call);
         self.world.handle(Event::Call(call));
     }
 
@@ -73,11 +85,26 @@ impl Simulation {
     }
 
     fn submit(&mut self, submit: Submit) {
-        let Submit { name, user, program, mut request, indexes, max_running, after, same_id_as, as_allocation } =
+        let Submit { name, user, program, mut request, indexes, max_running, after, same_id_as, as_allocation, .. } =
             submit;
         let taken = same_id_as.and_then(|number| self.target(number)).map(|(id, _)| id);
         let id = taken.filter(|id| self.is_taken_for_good(id)).unwrap_or(format!("batch{name}").parse().unwrap());
-        request.after = after.into_iter().filter_map(|number| self.target(number)).map(|(id, _)| id).collect();
+        for (number, condition) in after {
+            let is_alike =
+                |sent: &&Sent| sent.ask.indexes.is_some() && sent.ask.indexes == indexes.and_then(|it| it.parse().ok());
+            let other = match condition {
+                Condition::EachSucceeded => pick(self.sent.iter().filter(is_alike), number).map(|sent| sent.id.clone()),
+                _ => self.target(number).map(|(id, _)| id),
+            };
+            match condition {
+                Condition::Succeeded => request.after.extend(other),
+                Condition::Ended => request.terms.after_any.extend(other),
+                Condition::Failed => request.terms.after_failed.extend(other),
+                Condition::EachSucceeded => request.terms.after_each.extend(other),
+            }
+        }
+        let now = self.world.now.wall - self.world.clock_error;
+        request.terms.begin = submit.begins_in_seconds.map(|seconds| now + Duration::from_secs(seconds));
         request.array = indexes.map(|_| Array { id: id.to_string(), max_running });
         // So that it is no repeat of the request that has the id.
         request.name = Some(name.to_string());
@@ -106,12 +133,38 @@ impl Simulation {
             What::Signal => Command::Signal("USR1".parse().unwrap(), Recipients::All),
             What::Renew => Command::Renew,
         };
-        let by = match by {
-            By::Root => root(),
-            By::Owner => caller(owner),
-            By::Stranger => caller((owner + 1) % USERS),
+        self.call(by.caller(owner), id, command);
+    }
+
+    /// As the agent does it: a requeue is followed by one for each later job that it may have let down.
+    fn control_target(&mut self, target: usize, by: By, what: Control) {
+        let Some((member, owner)) = self.target(target).map(|(id, owner)| (member_of(&id), owner)) else { return };
+        let (id, index) = split_member_id(&member).map_or((member, None), |(array, index)| (array, Some(index)));
+        let Some(job) = self.job(&id).filter(|job| job.template.submitted().is_some()) else { return };
+        let command = match what {
+            Control::Hold(is_held) => {
+                Command::Update(index, JobChange { is_held: Some(is_held), ..Default::default() })
+            }
+            Control::Update { seconds, priority } => {
+                let time_limit = seconds.map(Duration::from_secs);
+                Command::Update(index, JobChange { time_limit, priority, ..Default::default() })
+            }
+            Control::Requeue { scope, hold } => {
+                Command::Requeue(RequeueCall { job: Arc::new(job), index, scope, hold })
+            }
         };
-        self.call(by, id, command);
+        self.call(by.caller(owner), id, command);
+        if matches!(what, Control::Requeue { .. }) {
+            let all = self.jobs.acknowledged.keys().filter_map(|id| self.job(id));
+            let mut let_down = Vec::from_iter(all.filter(|job| job.outcomes.contains_key(&Outcome::NotStarted)));
+            let_down
+                .retain(|job| job.template.submitted().is_some() && job.template.request.dependencies().count() > 0);
+            let_down.sort_by_key(Job::number);
+            for job in let_down.into_iter().map(Arc::new) {
+                let (id, scope) = (job.id().clone(), RequeueScope::LetDown);
+                self.call(root(), id, Command::Requeue(RequeueCall { job, index: None, scope, hold: false }));
+            }
+        }
     }
 
     pub(super) fn reload(&mut self, limits: Policy) {
@@ -124,6 +177,7 @@ impl Simulation {
     pub(super) fn reserve(&mut self, request: Option<ReservationRequest>, uid: Option<u32>) {
         let is_removal = request.is_none();
         let ticket = self.world.reserve("kept", request, uid);
+        self.limits.last_reload = ticket.0;
         match self.world.replies.remove(&ticket) {
             Some(Ok(Answer::Reservation { reservation, .. })) if !is_removal => {
                 self.limits.reservation = Some(*reservation);
@@ -169,6 +223,7 @@ impl Simulation {
             }
             Step::Submit(submit) => self.submit(*submit),
             Step::Call { target, by, what } => self.call_about_target(target, by, what),
+            Step::Control { target, by, what } => self.control_target(target, by, what),
             Step::Reserve { gpus, seconds, for_user } => {
                 let [from, until] = [1, 1 + seconds].map(|it| self.world.now.plus(Duration::from_secs(it)).wall);
                 let request =
@@ -358,7 +413,10 @@ impl Simulation {
             Step::DiskFull(is_full) => world.store.is_full = is_full,
             Step::SyncsFail(fail) => world.store.cannot_sync = fail,
             Step::MissingHome(user) => world.missing_homes = user.iter().map(|it| 1000 + (it % USERS) as u32).collect(),
-            Step::SetClock { error_minutes } => world.set_clock(SignedDuration::from_mins(error_minutes)),
+            Step::SetClock { error_minutes } => {
+                self.control.has_clock_been_set |= error_minutes != 0;
+                world.set_clock(SignedDuration::from_mins(error_minutes));
+            }
             Step::CrashAfter { effects } => world.crash_after = Some(effects),
             Step::Outage { seconds, finish } => {
                 world.crash();

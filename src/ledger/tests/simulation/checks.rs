@@ -40,9 +40,23 @@ checks![
     NumbersGrow,
     NumberIsUnique,
     AttemptStartsOnce,
-    OnlyRequeuedRunAgain,
+    // `control`
     CancelledNeverStarts,
+    HeldNeverStarts,
+    NothingStartsEarly,
+    // `dependencies`
     DependenciesHaveSucceeded,
+    DependenciesHaveEnded,
+    DependenciesHaveFailed,
+    SameMemberHasSucceeded,
+    // `reruns`
+    RunsOnlyAsOftenAsAllowed,
+    RetriesAreUsed,
+    ContinuationsAreUsed,
+    CutShortRunsAgain,
+    CancelIsFinal,
+    NoticeFollowsTheEnd,
+    NoticeIsSent,
     // `outcomes`
     OwnExitDecides,
     EndedIsNoSuccess,

@@ -59,6 +59,7 @@ impl Simulation {
             use ReleaseReason::*;
             let is_ordered = match record.release_reason() {
                 Some(LeaseExpired | TimeLimit | OverShare | Drained | Idle | Preempted | Reboot) => true,
+                Some(Requeued) => self.control.requeues(&record.id) > 0,
                 _ => self.told.was_asked_to_end(&record) == Some(true),
             };
             promise!(self, SignalIsOrdered, is_ordered, "the processes of {} were signalled", record.id);

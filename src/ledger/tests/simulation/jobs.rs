@@ -15,8 +15,6 @@ pub(super) struct Jobs {
     pub acknowledged: BTreeMap<AllocationId, RangeInclusive<u64>>,
     /// The highest of those numbers when each id was first asked for.
     highest_before: BTreeMap<AllocationId, u64>,
-    /// The jobs, members and arrays whose cancel has been answered.
-    cancelled: BTreeSet<AllocationId>,
     /// The allocations whose command had not exited when an order to kill it was answered.
     pub doomed: BTreeSet<AllocationId>,
     /// The attempts that were stored as about to start when the host went down. Nobody can tell whether they had.
@@ -37,12 +35,7 @@ impl Jobs {
 
 impl Simulation {
     pub(super) fn forget_lost_jobs(&mut self, loss: Loss) {
-        let (jobs, saved) = (&mut self.jobs, &self.world.store.saved);
-        let is_stored_as_ending = |id: &AllocationId| {
-            saved.jobs.get(id).is_some_and(|job| job.stopped.is_some() || job.end.is_some())
-                || saved.archived(id).member_end.is_some()
-        };
-        jobs.cancelled.retain(is_stored_as_ending);
+        let jobs = &mut self.jobs;
         if loss == Loss::Store {
             (jobs.acknowledged, jobs.highest_before) = Default::default();
             jobs.first_run_of_store = self.world.runs.len();
@@ -77,7 +70,6 @@ impl Simulation {
             Command::Cancel { .. } => {
                 let target = member_of(id);
                 self.doom(|record| member_of(&record.id) == target || record.attempt.iter().any(|it| it.job == target));
-                self.jobs.cancelled.insert(target);
             }
             Command::Release { grace: Some(_), .. } => self.doom(|record| record.id == *id),
             _ => {}
@@ -119,69 +111,15 @@ impl Simulation {
         let runs = &self.world.runs;
         for place in std::mem::replace(&mut self.jobs.checked_runs, runs.len())..runs.len() {
             let record = &runs[place].record;
-            let (id, member) = (&record.id, member_of(&record.id));
+            let id = &record.id;
             let is_first =
                 runs[..place].iter().all(|it| (&it.record.id, it.record.created_at) != (id, record.created_at));
             promise!(self, AttemptStartsOnce, is_first, "the command of {id} has run twice");
-            let Some(attempt) = record.attempt.as_ref().filter(|attempt| attempt.launch.is_some()) else { continue };
-            let of_store = runs.get(self.jobs.first_run_of_store..place).unwrap_or_default();
-            if let Some(last) = of_store.iter().rfind(|run| member_of(&run.record.id) == member) {
-                let outcome = self.record(&last.record.id).and_then(|record| record.outcome());
-                let was_cut_short = matches!(outcome, Some(Outcome::Preempted | Outcome::Interrupted));
-                let has_gone = !self.world.kernel.processes.contains_key(&last.supervisor);
-                let may_run = record.request.requeue && last.record.id != *id && was_cut_short && has_gone;
-                promise!(self, OnlyRequeuedRunAgain, may_run, "{member} runs again as {id}");
-            }
-            if !self.jobs.cancelled.is_empty() {
-                // The cancel of an array does not wait for the starts that are under way. It kills them.
-                let is_cancelled = self.jobs.cancelled.contains(&member)
-                    || (self.jobs.cancelled.contains(&attempt.job) && !self.jobs.doomed.contains(id));
-                promise!(self, CancelledNeverStarts, !is_cancelled, "{id} has started after its cancel");
+            if record.submitted().is_some() {
+                self.check_rerun(record, runs.get(self.jobs.first_run_of_store..place).unwrap_or_default())?;
+                self.check_not_cancelled(record)?;
             }
         }
         Ok(())
-    }
-
-    /// For a record that has just been given its GPUs.
-    pub(super) fn check_dependencies(&self, record: &Record) -> Result<(), String> {
-        for other in &record.request.after {
-            let unfinished = self.members_of(other).into_iter().find(|member| !self.has_really_succeeded(member));
-            promise!(self, DependenciesHaveSucceeded, unfinished.is_none(), "{} runs before {unfinished:?}", record.id);
-        }
-        Ok(())
-    }
-
-    /// `id` is that of an array, a job, a member, an attempt or a plain allocation.
-    fn members_of(&self, id: &AllocationId) -> Vec<AllocationId> {
-        match self.job(id).and_then(|job| job.indexes) {
-            Some(indexes) => indexes.as_slice().iter().map(|index| format!("{id}-{index}").parse().unwrap()).collect(),
-            None => vec![member_of(id)],
-        }
-    }
-
-    fn has_really_succeeded(&self, member: &AllocationId) -> bool {
-        self.world.runs.iter().rfind(|run| member_of(&run.record.id) == *member).is_some_and(|run| {
-            let has_gone = !self.world.kernel.processes.contains_key(&run.supervisor);
-            let is_untouched = !run.was_signalled && !self.is_known_out_of_memory(run);
-            run.exit.is_some_and(|(status, _)| status == ExitStatus::Code(0)) && is_untouched && has_gone
-        })
-    }
-
-    /// By what callers are told of those in its `after`. That is checked in its turn.
-    pub(super) fn has_failed_dependency(&self, record: &Record) -> bool {
-        let has_failed = |member: AllocationId| {
-            let saved = &self.world.store.saved;
-            let attempts = self.world.ledger.node().records().chain(saved.records.values());
-            let attempts = attempts.filter(|it| member_of(&it.id) == member).filter_map(|it| self.record(&it.id));
-            let last = attempts.max_by_key(|it| it.attempt.as_ref().map(|attempt| attempt.earlier));
-            // One that was refused after all, or was lost, may have been asked for again since.
-            last.is_none_or(|last| {
-                (last.phase() == Phase::Released && last.outcome() != Some(Outcome::Succeeded))
-                    || last.number() > record.number()
-            })
-        };
-        self.jobs.orphans.contains(&record.id)
-            || record.request.after.iter().any(|other| self.told.refused.contains(other))
-            || record.request.after.iter().flat_map(|other| self.members_of(other)).any(has_failed)
     }
 }

@@ -16,7 +16,7 @@ const LOOK: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub(super) struct Limits {
-    /// The number of a ticket from that moment.
+    /// The number of a ticket from when the settings or the reservation last changed.
     pub last_reload: u64,
     /// As its maker was told.
     pub reservation: Option<Reservation>,
@@ -31,6 +31,8 @@ impl Simulation {
         for granting in std::mem::take(&mut self.world.grantings) {
             self.note_granting(&granting);
             self.check_dependencies(&granting.record)?;
+            self.check_not_delayed(&granting)?;
+            self.check_notice_start(&granting)?;
             self.check_quotas(&granting)?;
             self.check_reservation(&granting.record, granting.at, granting.record.time_limit)?;
         }
@@ -50,7 +52,9 @@ impl Simulation {
             let uid = other.owner.as_ref().and_then(Owner::uid).filter(|uid| *uid > 0 && !other.request.preemptible);
             let reservations = || node.inventory().reservations.values();
             let is_reserved = |gpu, uid| reservations().any(|it| it.gpus.contains(gpu) && it.uids.contains(&uid));
-            uid.map_or(0, |uid| other.gpus().iter().filter(|grant| !is_reserved(&grant.id, uid)).count())
+            // Nor does one that has gone from the host, and with the store from the inventory.
+            let known = node.inventory().gpus.iter().filter(|it| node.holders(it).any(|(id, _)| *id == other.id));
+            uid.map_or(0, |uid| known.filter(|it| !is_reserved(&it.gpu.id, uid)).count())
         };
         if counted(record) == 0 {
             return Ok(());
@@ -94,7 +98,15 @@ impl Simulation {
 
     /// A local user gets no more by changing a request than by making one.
     pub(super) fn check_terms(&mut self, call: &Call, answer: &Answer) -> Result<(), String> {
+        if matches!(call.command, Command::Update(..)) {
+            self.limits.terms.clear();
+        }
         let Answer::Allocation { record, is_new } = answer else { return Ok(()) };
+        // Any other answer may overtake that to an earlier change, which waits for a sync.
+        if !is_new && !matches!(call.command, Command::Change { .. }) {
+            return Ok(());
+        }
+        let is_judged_as_now = call.ticket.0 > self.limits.last_reload;
         let (id, limit) = (&record.id, record.time_limit);
         let before = self.limits.terms.insert(id.clone(), (limit, record.priority));
         let is_longer = match (&call.command, before) {
@@ -103,7 +115,8 @@ impl Simulation {
             (Command::Change { .. }, Some((old_limit, old_priority))) => {
                 promise!(self, UserRaisesNoPriority, record.priority <= old_priority, "{id} has a higher priority");
                 let is_longer = old_limit.is_some() && limit > old_limit;
-                if let Some(granted_at) = record.granted_at().filter(|_| is_longer && self.world.clock_error.is_zero())
+                if let Some(granted_at) =
+                    record.granted_at().filter(|_| is_longer && is_judged_as_now && self.world.clock_error.is_zero())
                 {
                     let left = granted_at.plus(limit.unwrap()).uptime.saturating_sub(self.world.now.uptime);
                     self.check_reservation(record, self.world.now, Some(left))?;
@@ -113,8 +126,7 @@ impl Simulation {
             _ => false,
         };
         // The settings may have been reloaded since an earlier step's call was judged.
-        if let Some(most) = self.world.limits.max_time.filter(|_| is_longer && call.ticket.0 > self.limits.last_reload)
-        {
+        if let Some(most) = self.world.limits.max_time.filter(|_| is_longer && is_judged_as_now) {
             promise!(self, UserTimeLimit, limit.is_some_and(|limit| limit <= most), "{id} may run for {limit:?}");
         }
         Ok(())

@@ -4,12 +4,15 @@
 
 mod actions;
 mod checks;
+mod control;
+mod dependencies;
 mod fences;
 mod jobs;
 mod limits;
 mod outcomes;
 mod progress;
 mod queue;
+mod reruns;
 mod starts;
 mod steps;
 mod told;
@@ -24,7 +27,7 @@ use fastrand::Rng;
 use super::kernel::node;
 use super::world::{Bug, World};
 use crate::ledger::Event;
-use crate::model::{AllocationId, Job, Record};
+use crate::model::{AllocationId, Job, Record, split_member_id};
 use checks::Counts;
 use steps::Step;
 
@@ -38,6 +41,7 @@ struct Simulation {
     step: StepInHand,
     told: told::Told,
     jobs: jobs::Jobs,
+    control: control::Control,
     outcomes: outcomes::Outcomes,
     limits: limits::Limits,
     usage: usage::Usage,
@@ -69,6 +73,12 @@ fn member_of(id: &AllocationId) -> AllocationId {
     id.as_str().split_once("-r").map_or_else(|| id.clone(), |(first, _)| first.parse().unwrap())
 }
 
+/// The id of the job or the array that this names a member or an attempt of.
+fn job_of(id: &AllocationId) -> AllocationId {
+    let member = member_of(id);
+    split_member_id(&member).map_or(member, |(array, _)| array)
+}
+
 impl Simulation {
     fn new(bug: Option<Bug>, is_traced: bool) -> Self {
         let mut world = World::new();
@@ -77,16 +87,17 @@ impl Simulation {
         // Usage is stored by the hour, and one ends soon.
         world.pass(Duration::from_secs(2 * 3600 - 12));
         (world.bug, world.is_traced, world.is_recorded) = (bug, is_traced, true);
-        let (sent, step, told, jobs, outcomes, limits, usage, counts, reboots) = Default::default();
-        Self { world, sent, step, told, jobs, outcomes, limits, usage, counts, crashes: 0, reboots }
+        let (sent, step, told, jobs, control, outcomes, limits, usage, counts, reboots) = Default::default();
+        Self { world, sent, step, told, jobs, control, outcomes, limits, usage, counts, crashes: 0, reboots }
     }
 
     fn record(&self, id: &AllocationId) -> Option<&Arc<Record>> {
         self.world.ledger.node().record(id).or(self.world.store.saved.records.get(id))
     }
 
+    /// With its members.
     fn job(&self, id: &AllocationId) -> Option<Job> {
-        self.world.ledger.node().jobs().get(id).or(self.world.store.saved.jobs.get(id)).map(|job| Job::clone(job))
+        self.world.ledger.node().jobs().get(id).map(|job| Job::clone(job)).or_else(|| self.world.store.saved.job(id))
     }
 
     fn begin_step(&mut self) {
@@ -125,6 +136,7 @@ impl Simulation {
         if let Some(loss) = self.step.loss.take().or(is_behind.then_some(Loss::Writes)) {
             self.forget_lost_records(loss);
             self.forget_lost_jobs(loss);
+            self.forget_lost_orders(loss);
             self.forget_lost_job_ends();
             self.forget_lost_terms();
         }
@@ -150,6 +162,7 @@ impl Simulation {
         self.check_signals()?;
         for (call, answer) in self.check_replies()? {
             self.check_answer_about_job(&call)?;
+            self.note_answered_order(&call);
             self.check_terms(&call, &answer)?;
         }
         self.check_announcements()
@@ -239,7 +252,9 @@ fn no_order_of_events_failures_and_crashes_breaks_a_promise() {
 fn each_planted_bug_is_found_and_shrunk_to_a_few_steps() {
     use Bug::*;
     let of_fences = [FreesBeforeEmpty, OverlooksEscapes, WritesNoLabels, StoresNoQueue, StoresLast];
-    for bug in of_fences.into_iter().chain([LaunchesTwice, NeverSyncs, StartsBeforeSync, JudgesByExitCode]) {
+    for bug in
+        of_fences.into_iter().chain([LaunchesTwice, NeverSyncs, StartsBeforeSync, AnswersBeforeSync, JudgesByExitCode])
+    {
         let failing = (0..2000).map(steps).find(|steps| run(steps, Some(bug)).is_err());
         let fewest = shrink(failing.unwrap_or_else(|| panic!("{bug:?} is not found")), Some(bug));
         assert!(

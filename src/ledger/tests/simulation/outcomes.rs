@@ -43,9 +43,12 @@ impl Simulation {
         use Outcome::*;
         let (id, outcome, status) = (&record.id, record.outcome().unwrap_or(Unknown), run.exit.map(|(it, _)| it));
         let by_exit = if status == Some(ExitStatus::Code(0)) { Succeeded } else { Failed };
+        let is_after_signal = record.signalled_at.zip(run.exit).is_some_and(|(sent, (_, at))| at.uptime >= sent);
+        let is_to_be_continued = is_after_signal && record.request.terms.continuations > 0;
         let is_own = match outcome {
             OutOfMemory => run.was_out_of_memory,
             _ if self.is_known_out_of_memory(run) => false,
+            _ if run.is_noted && is_to_be_continued && !run.was_signalled => outcome == TimedOut,
             _ => outcome == if run.is_noted { by_exit } else { Unknown },
         };
         if run.is_noted {
@@ -68,7 +71,9 @@ impl Simulation {
             Some(ReleaseReason::LeaseExpired | ReleaseReason::TimeLimit) => Some(TimedOut),
             Some(ReleaseReason::OverShare) => Some(OutOfMemory),
             Some(ReleaseReason::Idle | ReleaseReason::Preempted) => Some(Preempted),
-            Some(ReleaseReason::Drained | ReleaseReason::Reboot | ReleaseReason::CgroupGone) => Some(Interrupted),
+            Some(
+                ReleaseReason::Drained | ReleaseReason::Reboot | ReleaseReason::CgroupGone | ReleaseReason::Requeued,
+            ) => Some(Interrupted),
             _ => None,
         };
         // A supervisor knows that it has had SIGTERM, also where the agent does not know from whom.
@@ -103,7 +108,7 @@ impl Simulation {
         for id in self.jobs.acknowledged.keys() {
             let live = node.jobs().get(id);
             let end = live.or(saved.jobs.get(id)).and_then(|job| job.end);
-            match (self.outcomes.job_ends.get(id), live) {
+            match (self.outcomes.job_ends.get(id).filter(|_| self.control.requeues(id) == 0), live) {
                 (Some(told), _) => {
                     promise!(self, JobEndStands, end == Some(*told), "{id} was {told:?}, and is {end:?}")
                 }
@@ -118,7 +123,8 @@ impl Simulation {
 
     fn check_job(&self, job: &Job) -> Result<(), String> {
         let mut counts: BTreeMap<Outcome, u32> = BTreeMap::new();
-        for member in job.members.values() {
+        for (_, member) in job.members.iter().filter(|(index, _)| !job.to_rerun.contains(*index)) {
+            self.check_attempts(job, member)?;
             let last = member.attempts.last().unwrap();
             let record = self.record(last).filter(|record| record.phase() == Phase::Released);
             let [own, told] =

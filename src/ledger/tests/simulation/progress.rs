@@ -78,6 +78,7 @@ impl Simulation {
             let is_its = |record: &&Arc<Record>| record.attempt.as_ref().is_some_and(|attempt| attempt.job == *id);
             let waits = node.records().filter(is_its).any(|record| record.phase() == Phase::Queued);
             promise!(self, JobHasEnded, synced.jobs[id].end.is_some() || waits, "{id} has neither an end nor a record");
+            self.check_notice_is_sent(&self.job(id).unwrap())?;
         }
         let left = Vec::from_iter(
             self.world.kernel.folders.values().filter_map(|it| it.fence.as_ref().and(it.label.as_ref())),
@@ -89,6 +90,10 @@ impl Simulation {
     fn lift_all_limits(&mut self) -> Result<(), String> {
         self.reload(Policy { max_gpus: None, overrides: Vec::new(), ..self.world.limits.clone() });
         self.reserve(None, None);
+        self.world.set_clock(Default::default());
+        for id in Vec::from_iter(self.world.ledger.node().jobs().numbered(0..=u64::MAX).map(|job| job.id().clone())) {
+            self.call(root(), id, Command::Update(None, JobChange { is_held: Some(false), ..JobChange::default() }));
+        }
         self.check()?;
         let world = &mut self.world;
         world.kernel.conditions.clear();

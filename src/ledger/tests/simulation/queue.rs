@@ -13,7 +13,11 @@ impl Simulation {
         let live = || node.records().filter(|record| record.phase() != Phase::Released);
         let mut unopened: Vec<(AllocationId, &Record)> = Vec::new();
         for job in node.jobs().numbered(0..=u64::MAX).filter(|job| job.stopped.is_none() && job.end.is_none()) {
-            let indexes = job.indexes.iter().flat_map(Indexes::as_slice).filter(|it| !job.members.contains_key(*it));
+            let indexes = job
+                .indexes
+                .iter()
+                .flat_map(Indexes::as_slice)
+                .filter(|it| !job.members.contains_key(*it) || job.to_rerun.contains(*it));
             unopened.extend(indexes.map(|index| (format!("{}-{index}", job.id()).parse().unwrap(), &*job.template)));
         }
         let queued = live().filter(|record| record.phase() == Phase::Queued).map(|it| (it.id.clone(), &**it));
@@ -34,6 +38,8 @@ impl Simulation {
         let sums = BTreeMap::from_iter(sums);
         promise!(self, QueueIsCounted, sums == by_owner, "its owners have {sums:?}, and not {by_owner:?}");
 
+        // The id of a member that is to run again is that of a released allocation.
+        unopened.retain(|(id, _)| self.record(id).is_none());
         let all = BTreeSet::from_iter(live().map(|it| it.id.clone()).chain(unopened.into_iter().map(|(id, _)| id)));
         let arrivals = Vec::from_iter(node.arrivals(None, false).map(|record| (record.serial, record.id.clone())));
         let is_whole = arrivals.len() == all.len() && arrivals.iter().all(|(_, id)| all.contains(id));

@@ -2,8 +2,9 @@
 
 use fastrand::Rng;
 
+use crate::ledger::RequeueScope;
 use crate::ledger::tests::world::GPUS;
-use crate::model::Request;
+use crate::model::{Condition, EarlySignal, NoticeWhen, Request, Terms};
 
 /// Each number picks one of whatever there is at the time, so a step still means something when others are left out.
 #[derive(Clone, Debug)]
@@ -29,6 +30,12 @@ pub(super) enum Step {
     AskCalmly {
         name: u16,
         request: Box<Request>,
+    },
+    /// The same about a job, an array or a member only.
+    Control {
+        target: usize,
+        by: By,
+        what: Control,
     },
     Join(usize),
     Attach {
@@ -146,7 +153,8 @@ pub(super) struct Submit {
     pub request: Request,
     pub indexes: Option<&'static str>,
     pub max_running: Option<u32>,
-    pub after: Vec<usize>,
+    pub after: Vec<(usize, Condition)>,
+    pub begins_in_seconds: Option<u64>,
     /// It asks for the id of something that there is already.
     pub same_id_as: Option<usize>,
     /// It comes as a request for an allocation.
@@ -168,6 +176,13 @@ pub(super) enum What {
     Priority(i32),
     Signal,
     Renew,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Control {
+    Hold(bool),
+    Update { seconds: Option<u64>, priority: Option<i32> },
+    Requeue { scope: RequeueScope, hold: bool },
 }
 
 /// How often a kind of step comes on a host that mostly grants allocations, and on one that mostly runs batch jobs.
@@ -194,6 +209,18 @@ const KINDS: &[(Weights, MakeStep)] = &[
     ([2, 2], |random| {
         let priority = random.i32(-2..3);
         call(random, What::Priority(priority))
+    }),
+    ([1, 8], |random| {
+        let is_held = sometimes(random, 40);
+        control(random, Control::Hold(is_held))
+    }),
+    ([1, 3], |random| {
+        let (seconds, priority) = (random.bool().then(|| random.u64(1..12)), random.bool().then(|| random.i32(-2..3)));
+        control(random, Control::Update { seconds, priority })
+    }),
+    ([1, 8], |random| {
+        let (scope, hold) = (one_of(random, &[RequeueScope::All, RequeueScope::Failed]), sometimes(random, 15));
+        control(random, Control::Requeue { scope, hold })
     }),
     ([2, 1], |random| call(random, What::Signal)),
     ([4, 1], |random| call(random, What::Renew)),
@@ -271,12 +298,16 @@ fn grace(random: &mut Rng) -> u64 {
     one_of(random, &[0, 1, 2, 365 * 86_400])
 }
 
+fn by(random: &mut Rng) -> By {
+    one_of(random, &[By::Root, By::Root, By::Owner, By::Owner, By::Owner, By::Stranger])
+}
+
 fn call(random: &mut Rng, what: What) -> Step {
-    Step::Call {
-        target: any(random),
-        by: one_of(random, &[By::Root, By::Root, By::Owner, By::Owner, By::Owner, By::Stranger]),
-        what,
-    }
+    Step::Call { target: any(random), by: by(random), what }
+}
+
+fn control(random: &mut Rng, what: Control) -> Step {
+    Step::Control { target: any(random), by: by(random), what }
 }
 
 fn allocate(random: &mut Rng) -> Step {
@@ -292,19 +323,42 @@ fn allocate(random: &mut Rng) -> Step {
 
 fn submit(random: &mut Rng) -> Submit {
     let (mut request, is_array) = (request(random), sometimes(random, 35));
-    request.requeue = request.preemptible && sometimes(random, 70);
+    request.requeue = sometimes(random, if request.preemptible { 70 } else { 25 });
+    let (has_terms, mut conditions) = (random.bool(), vec![Condition::Succeeded]);
+    if has_terms {
+        request.time_limit_seconds = random.bool().then(|| random.u64(2..6));
+        (request.terms, request.lease_seconds) = (terms(random, request.time_limit_seconds.is_some()), None);
+        conditions.extend([Condition::Ended, Condition::Failed]);
+        conditions.extend(if is_array { &[Condition::EachSucceeded; 4][..] } else { &[] });
+    }
     request.lease_seconds.take_if(|_| is_array || sometimes(random, 70));
     request.gpu_count = request.gpu_count.map(|count| if random.bool() { 1 } else { count });
     Submit {
         name: random.u16(..),
         user: random.usize(..3),
-        program: one_of(random, &["true", "true", "true", "saves", "saves", "saves", "stubborn", "false", "missing"]),
+        program: one_of(
+            random,
+            &["true", "true", "true", "saves", "saves", "saves", "stubborn", "false", "false", "missing"],
+        ),
         request,
-        indexes: is_array.then(|| one_of(random, &["0-1", "0-2", "0-2", "1-7:2", "5", "0-11"])),
+        indexes: is_array.then(|| one_of(random, &["0-1", "0-2", "0-2", "0-2", "0-2", "1-7:2", "5", "0-11"])),
         max_running: random.bool().then(|| random.u32(1..3)),
-        after: (0..one_of(random, &[0, 0, 0, 1, 1, 2])).map(|_| any(random)).collect(),
+        after: (0..one_of(random, &[0, 0, 0, 1, 1, 2])).map(|_| (any(random), one_of(random, &conditions))).collect(),
+        begins_in_seconds: (has_terms && sometimes(random, 20)).then(|| random.u64(1..4)),
         same_id_as: sometimes(random, 4).then(|| any(random)),
-        as_allocation: !is_array && sometimes(random, 25),
+        as_allocation: !is_array && !has_terms && sometimes(random, 25),
+    }
+}
+
+fn terms(random: &mut Rng, has_time_limit: bool) -> Terms {
+    Terms {
+        hold: sometimes(random, 20),
+        signal: random.bool().then(|| EarlySignal::new("USR1".parse().unwrap(), 1)),
+        grace_seconds: random.bool().then(|| random.u32(..3)),
+        continuations: if has_time_limit { random.u32(..3) } else { 0 },
+        retries: random.u32(..3),
+        notice: one_of(random, &[None, Some(NoticeWhen::Always), Some(NoticeWhen::UnlessSucceeded)]),
+        ..Terms::default()
     }
 }
 

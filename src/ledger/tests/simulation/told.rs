@@ -235,7 +235,7 @@ impl Simulation {
             ReleaseReason::Drained => self.step.drains,
             ReleaseReason::Idle => self.step.ends_idle,
             ReleaseReason::Preempted => request.preemptible,
-            ReleaseReason::Requeued => now.attempt.as_ref().is_some_and(|attempt| attempt.reruns.is_requeued),
+            ReleaseReason::Requeued => self.control.requeues(&now.id) > 0,
             ReleaseReason::Other => false,
         }
     }
@@ -243,6 +243,6 @@ impl Simulation {
 
 impl NewRequest {
     pub(super) fn is_job(&self) -> bool {
-        self.launch.is_some() || !self.request.after.is_empty()
+        self.launch.is_some() || self.request.dependencies().next().is_some()
     }
 }
