@@ -46,6 +46,7 @@ impl Log {
             touched.contains(&known.gpu.id)
                 || before.gpus.get(*index) != Some(known)
                 || old.node.withheld(known) != new.node.withheld(known)
+                || old.node.reservation_of(known, old.taken_at) != new.node.reservation_of(known, new.taken_at)
         };
         changes
             .extend(after.gpus.iter().enumerate().filter(differs).map(|(_, known)| Change::Gpu(known.gpu.id.clone())));

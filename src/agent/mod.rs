@@ -12,6 +12,7 @@ mod earlier_logs;
 mod events;
 mod executor;
 mod gpu_memory;
+mod history;
 mod jobs;
 mod launch_room;
 mod login;
@@ -41,7 +42,7 @@ use crate::ledger::{Event, Forecast, NodeState};
 use crate::model::{Code, Now, Refusal, Warning};
 use crate::store::Archive;
 pub(crate) use events::Change;
-pub(crate) use jobs::{Entry, Found, Selection};
+pub(crate) use jobs::{Entry, Found, SearchWords, Selection};
 pub(crate) use mirror::Mirror;
 pub(crate) use policy::policy;
 pub(crate) use start::{Starting, make_state_folder, teardown};
@@ -53,12 +54,13 @@ pub(crate) struct Snapshot {
     pub warnings: Vec<Warning>,
     /// That of the last event.
     pub revision: u64,
+    taken_at: jiff::Timestamp,
     forecast: OnceLock<Forecast>,
 }
 
 impl Snapshot {
     fn new(node: NodeState, warnings: Vec<Warning>, revision: u64) -> Self {
-        Self { node, warnings, revision, forecast: OnceLock::new() }
+        Self { node, warnings, revision, taken_at: jiff::Timestamp::now(), forecast: OnceLock::new() }
     }
 
     /// The first reader that needs it works it out.

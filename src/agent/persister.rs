@@ -63,7 +63,8 @@ impl Persister {
             }
             StoreEffect::Prune(now) => {
                 let cutoff = now.checked_sub(self.retention).unwrap_or(jiff::Timestamp::MIN);
-                let pruned = self.with_store("prune", |store| store.prune(cutoff));
+                let pruned =
+                    self.with_store("prune", |store| store.prune_history(now).and_then(|()| store.prune(cutoff)));
                 self.publish_launch_bytes();
                 Event::Pruned(pruned)
             }

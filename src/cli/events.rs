@@ -54,6 +54,7 @@ fn describe(event: &Event) -> String {
             words.push(format!("gpu {}", gpu.index));
             words.extend(gpu.available.then(|| "free".into()));
             words.extend(gpu.allocations.iter().map(|id| format!("in {id}")));
+            words.extend(gpu.reservation.iter().map(|id| format!("reserved by {id}")));
             words.extend(gpu.withheld.iter().map(|why| wire::word(why.reason)));
         }
         Event::Node(node) => {

@@ -78,6 +78,11 @@ impl Client {
         self.call(self.route(Method::GET, &["queue"]))
     }
 
+    /// The same with one entry for each array.
+    pub fn folded_queue(&self) -> Result<Queue, Error> {
+        self.call(self.route(Method::GET, &["queue"]).query(&[("fold", true)]))
+    }
+
     /// When a request would start if it were queued now. Nothing is queued.
     pub fn estimate(&self, request: &Request) -> Result<Estimate, Error> {
         self.call(self.route(Method::POST, &["queue", "estimate"]).json(request))

@@ -46,6 +46,7 @@ pub(crate) fn record_to_cbor(record: &Record) -> Result<Vec<u8>> {
     let (mut stored, mut bytes) = (record::Record::from(record), Vec::new());
     stored.members.clear();
     stored.measured.idle_for = None;
+    stored.measured.idle_gpus.clear();
     ciborium::into_writer(&stored, &mut bytes)?;
     Ok(bytes)
 }

@@ -39,6 +39,8 @@ pub(super) struct Measured {
     percent_seconds: f64,
     peak_memory_mib: Option<u64>,
     pub idle_for: Option<Duration>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub idle_gpus: BTreeMap<GpuId, Duration>,
     counted_until: Option<Timestamp>,
 }
 
@@ -50,17 +52,18 @@ impl Measured {
 
 impl From<&model::Measured> for Measured {
     fn from(measured: &model::Measured) -> Self {
-        let model::Measured { ref gpus, known_seconds, percent_seconds, peak_memory_mib, idle_for, counted_until } =
+        let model::Measured { known_seconds, percent_seconds, peak_memory_mib, idle_for, counted_until, .. } =
             *measured;
         let stored = |gpu: &model::MeasuredGpu| (gpu.since_grant.into(), gpu.uncounted.into(), gpu.last_millijoules);
-        let gpus = gpus.iter().map(|(id, gpu)| (id.clone(), stored(gpu))).collect();
-        Self { gpus, known_seconds, percent_seconds, peak_memory_mib, idle_for, counted_until }
+        let gpus = measured.gpus.iter().map(|(id, gpu)| (id.clone(), stored(gpu))).collect();
+        let idle_gpus = measured.idle_gpus.clone();
+        Self { gpus, known_seconds, percent_seconds, peak_memory_mib, idle_for, idle_gpus, counted_until }
     }
 }
 
 impl From<Measured> for model::Measured {
     fn from(
-        Measured { gpus, known_seconds, percent_seconds, peak_memory_mib, idle_for, counted_until }: Measured,
+        Measured { gpus, known_seconds, percent_seconds, peak_memory_mib, idle_for, idle_gpus, counted_until }: Measured,
     ) -> Self {
         let read = |(since_grant, uncounted, last_millijoules): (Amounts, Amounts, _)| model::MeasuredGpu {
             since_grant: since_grant.into(),
@@ -73,6 +76,7 @@ impl From<Measured> for model::Measured {
             percent_seconds: possible(percent_seconds),
             peak_memory_mib,
             idle_for,
+            idle_gpus,
             counted_until,
         }
     }

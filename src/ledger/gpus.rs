@@ -41,7 +41,7 @@ impl Ledger {
     /// For a round that `began` at this uptime.
     pub(super) fn on_readings(&mut self, report: DriverReport, began: Duration) {
         let now = self.now();
-        self.node.inventory.on_readings(report, began, &self.node.records, now, &mut self.out);
+        self.node.inventory.on_readings(report, began, &self.node.records, &mut self.out);
         for id in self.node.accounts.police_shares(&self.node.inventory, &self.node.records) {
             let grace = self.allocations().own_grace(&id);
             self.allocations().end(&id, Cause::OverShare, Some(grace));

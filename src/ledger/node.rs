@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use super::accounts::{self, Accounts};
 use super::allocation::{GPU_MEMORY_LIMIT_FAILED, Records};
 use super::inventory::{GpuInventory, GpuSettings};
@@ -233,6 +235,19 @@ impl NodeState {
     /// The indexes of the GPUs that an adopted cgroup can open and does not hold yet.
     pub(crate) fn unheld(&self, record: &Record, opens: &BTreeSet<DeviceNumber>) -> Vec<usize> {
         self.inventory.unheld(record, opens)
+    }
+
+    /// The reservation that has a GPU at this time.
+    pub(crate) fn reservation_of(&self, known: &KnownGpu, now: Timestamp) -> Option<&AllocationId> {
+        let has_it = |it: &Reservation| (it.from..it.request.until).contains(&now) && it.gpus.contains(&known.gpu.id);
+        self.inventory().reservations.iter().find_map(|(id, reservation)| has_it(reservation).then_some(id))
+    }
+
+    /// When the first drain of one of its GPUs is to end it.
+    pub(crate) fn drain_of(&self, record: &Record) -> Option<Timestamp> {
+        let is_held = |known: &KnownGpu| self.holders(known).any(|(id, _)| *id == record.id);
+        let drains = self.inventory.drains().filter(|(known, ..)| is_held(known));
+        drains.map(|(_, _, drain)| drain.at).min()
     }
 
     /// The allocations of others that have one of its GPUs, and could still run when it begins.

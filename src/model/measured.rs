@@ -18,6 +18,8 @@ pub(crate) struct Measured {
     pub peak_memory_mib: Option<u64>,
     /// For how long every reading has found all of its GPUs idle. `None` unless the last one did.
     pub idle_for: Option<Duration>,
+    /// The same for each of its GPUs that the last reading found idle.
+    pub idle_gpus: BTreeMap<GpuId, Duration>,
     /// The store has its usage up to here. `None` is the time of its grant.
     pub counted_until: Option<Timestamp>,
 }

@@ -9,6 +9,7 @@ mod env;
 mod gpu;
 mod gpu_memory;
 mod health;
+mod history;
 mod indexes;
 mod inventory;
 mod job;
@@ -54,6 +55,7 @@ pub use gpu::{Vendor, Warning, Withheld, WithheldReason};
 pub(crate) use gpu_memory::{GpuMemoryControllers, HardLimit, HardLimitSupport};
 pub use health::Remedy;
 pub(crate) use health::{ErrorCount, Fault, Health};
+pub(crate) use history::{History, SCALES, Stretch};
 pub use indexes::{Indexes, InvalidIndexes};
 pub(crate) use inventory::{
     Cordon, Drain, Drained, Exclusion, GpuUser, Inventory, KnownGpu, gpus_named, gpus_or_slices_named,

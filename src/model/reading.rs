@@ -33,8 +33,6 @@ pub(crate) struct Reading {
     pub unready: Option<&'static str>,
     /// How often its card has raised each XID since the agent started.
     pub xids: BTreeMap<u64, u64>,
-    /// Since when every reading has found it doing nothing. The agent fills it in.
-    pub idle_since: Option<jiff::Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

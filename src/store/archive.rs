@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use rusqlite::{Connection, OpenFlags, OptionalExtension, named_params};
 
-use super::{FILE, launches, read, usage};
+use super::{FILE, history, launches, read, usage};
 use crate::format::{self, FORMAT};
-use crate::model::{AllocationId, Interval, Job, JobMember, Launch, OwnerKey, Record};
+use crate::model::{AllocationId, GpuId, History, Interval, Job, JobMember, Launch, OwnerKey, Record};
 
 pub(crate) struct Archive(PathBuf);
 
@@ -23,6 +23,8 @@ pub(crate) struct Search {
     pub owner: Option<OwnerKey>,
     pub name: Option<String>,
     pub id_prefix: Option<String>,
+    /// ASCII letters and digits that are somewhere in what is stored of it, in any case.
+    pub letters: Option<String>,
     /// In microseconds.
     pub ended_since: i64,
 }
@@ -99,7 +101,7 @@ impl Reader {
 
     /// What `select` makes of the first `most` ended jobs that it accepts. They come without their members.
     pub(crate) fn jobs<T>(&self, search: &Search, select: impl Fn(Job) -> Option<T>, most: usize) -> Result<Vec<T>> {
-        let rows = "SELECT job FROM jobs WHERE +ended_at >= :since";
+        let rows = "SELECT job FROM jobs WHERE +ended_at >= :since AND (:like IS NULL OR job LIKE :like)";
         self.search(rows, search, |json| select(format::job_from_json(json).ok()?), most)
     }
 
@@ -111,7 +113,8 @@ impl Reader {
         most: usize,
     ) -> Result<Vec<T>> {
         let rows =
-            "SELECT record FROM allocations WHERE released_at IS NOT NULL AND job IS NULL AND +released_at >= :since";
+            "SELECT record FROM allocations WHERE released_at IS NOT NULL AND job IS NULL AND +released_at >= :since
+            AND (:like IS NULL OR record LIKE :like)";
         self.search(rows, search, |json| select(format::record_from_json(FORMAT, json).ok()?), most)
     }
 
@@ -134,6 +137,7 @@ impl Reader {
         let values = named_params! {
             ":since": search.ended_since, ":first": first, ":last": last, ":name": search.name, ":prefix": search.id_prefix,
             ":owner": search.owner.as_ref().map(format::owner_key_to_text),
+            ":like": search.letters.as_ref().map(|letters| format!("%{letters}%")),
         };
         let found = query.query_map(values, |row| Ok(row.get_ref(0)?.as_bytes().ok().and_then(&select)))?;
         Ok(found.filter_map(Result::transpose).take(most).collect::<Result<_, _>>()?)
@@ -151,6 +155,20 @@ impl Reader {
 
     pub(crate) fn launch_of(&self, record: &Record) -> Result<Option<Launch>> {
         Ok(launches::of(&self.0, record)?.map(|stored| stored.launch))
+    }
+
+    /// Adds the stored sums, and what the allocations in `holding` have held since those.
+    pub(crate) fn add_to_history<'a>(
+        &self,
+        history: &mut History,
+        holding: impl Iterator<Item = &'a Record>,
+    ) -> Result<()> {
+        history::read(&self.0, history, holding)
+    }
+
+    /// The last `most` released allocations that had a GPU after `since`, which is in microseconds.
+    pub(crate) fn last_holders(&self, gpu: &GpuId, since: i64, most: usize) -> Result<Vec<Record>> {
+        history::last_holders(&self.0, gpu, since, most)
     }
 
     /// Visits the stored usage between two moments, given in microseconds.

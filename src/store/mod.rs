@@ -6,6 +6,7 @@
 mod archive;
 mod checkpointer;
 mod file;
+mod history;
 mod inventory_copy;
 mod launches;
 mod load;
@@ -165,6 +166,12 @@ impl Store {
         drop(turn);
         self.after_writing();
         Ok(dropped)
+    }
+
+    /// Drops the sums that no history up to `now` has any more.
+    pub(crate) fn prune_history(&mut self, now: Timestamp) -> Result<()> {
+        let _turn = self.checkpointer.writers_turn();
+        history::prune(&self.connection, now)
     }
 
     fn after_writing(&mut self) {

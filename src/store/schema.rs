@@ -43,6 +43,10 @@ pub(super) const TABLES: &str = "
     CREATE TABLE IF NOT EXISTS usage_by_hour (
         began INTEGER, kind TEXT, hold TEXT NOT NULL, PRIMARY KEY (began, kind)
     ) STRICT, WITHOUT ROWID;
+    -- The last day of the usage, summed by steps of time. An unknown GPU or owner is empty.
+    CREATE TABLE IF NOT EXISTS history (
+        step INTEGER, began INTEGER, gpu TEXT, owner TEXT, gpu_seconds REAL NOT NULL, PRIMARY KEY (step, began, gpu, owner)
+    ) STRICT, WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS past_use (owner TEXT PRIMARY KEY, gpu_seconds REAL NOT NULL, at INTEGER NOT NULL) STRICT;
     CREATE TABLE IF NOT EXISTS run_times (owner TEXT PRIMARY KEY, means TEXT NOT NULL) STRICT;
     CREATE TABLE IF NOT EXISTS damaged_rows (name TEXT NOT NULL, content TEXT NOT NULL) STRICT;

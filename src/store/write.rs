@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rusqlite::{Connection, OptionalExtension, params};
 
-use super::{launches, usage};
+use super::{history, launches, usage};
 use crate::format::{self, Base, earlier};
 use crate::model::{AllocationId, Batch, Checkpoint, Job, OwnerKey, PastUse, Record};
 
@@ -42,6 +42,7 @@ impl<'a> Writer<'a> {
             }
         }
         batch.intervals.iter().try_for_each(|interval| usage::add(self.connection, interval))?;
+        batch.intervals.iter().try_for_each(|interval| history::add(self.connection, interval, interval.ended))?;
         batch.past_use.iter().try_for_each(|(owner, past)| self.put_past_use(owner, past))?;
         batch.run_times.iter().try_for_each(|(owner, times)| super::run_times::put(self.connection, owner, times))?;
         if let Some(inventory) = &batch.inventory {

@@ -103,6 +103,10 @@ pub struct Allocation {
     /// The earlier of the lease's end and the time limit.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub expires_at: Option<Timestamp>,
+    /// When a drain of one of its GPUs is to end it. Left out without one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub drain_at: Option<Timestamp>,
     /// While it is being ended: when its processes get SIGKILL.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub kill_at: Option<Timestamp>,

@@ -12,7 +12,7 @@ use super::{Allocation, AllocationId, Gpu, Node};
 pub enum Event {
     /// An allocation has changed.
     Allocation(Box<Allocation>),
-    /// A GPU's holders have changed, or what withholds it. Readings are not events.
+    /// A GPU's holders have changed, its reservation, or what withholds it. Readings are not events.
     Gpu(Box<Gpu>),
     /// The node's cordon, warnings or number of GPUs have changed.
     Node(Box<Node>),

@@ -178,6 +178,9 @@ pub struct Job {
     /// The request's, unless it has been changed since.
     #[serde(default)]
     pub priority: i32,
+    /// The agent starts its command, and so can run it again.
+    #[serde(default)]
+    pub submitted: bool,
     /// Null unless it has asked for a notice, and one is due or has been tried.
     pub notice: Option<NoticeReport>,
     /// The first KiB of what it runs, for its owner and admins only.
@@ -325,6 +328,8 @@ pub struct JobFilter {
     pub name: Option<String>,
     /// Only those whose id starts with this.
     pub id_prefix: Option<String>,
+    /// Only those that have each of these words in their id, their name or their owner, in any letter case.
+    pub search: Option<String>,
     /// `key=value`. It may repeat, and then all must fit.
     #[serde(default, skip_serializing)]
     #[param(required = false)]

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod event;
+mod history;
 mod job;
 mod limits;
 mod node;
@@ -23,6 +24,7 @@ pub use allocation::{
 };
 pub(crate) use allocation::{Attach, Join, Signal};
 pub use event::{Drift, Event, Heartbeat, Reset};
+pub use history::{GpuHistory, History, OwnerTime, Stretch};
 pub use jiff::Timestamp;
 pub use job::{
     ArrayRequest, ArraySummary, Cancel, Job, JobChange, JobFilter, JobRequest, JobSignal, JobTerms, Jobs, Membership,
@@ -30,7 +32,7 @@ pub use job::{
 };
 pub use limits::{Estimate, GroupTotal, Limits};
 pub use node::{Cordon, Gpu, GpuProcess, Gpus, Link, Links, MaxAllocation, Node, Resources};
-pub use queue::{Queue, QueuedOwner, Reservation, Reservations};
+pub use queue::{Queue, QueuedArray, QueuedOwner, Reservation, Reservations};
 pub use request::{Array, Request};
 pub use usage::{OwnerUsage, Stats, Usage, UsageQuery};
 

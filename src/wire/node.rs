@@ -38,10 +38,16 @@ pub struct Node {
     pub shared_devices: Vec<DeviceNumber>,
     /// What the node offers: all but its excluded GPUs.
     pub capacity: Resources,
-    /// The part of it that is neither taken nor withheld.
+    /// The part of it that is neither taken, withheld nor reserved at this time.
     pub available: Resources,
     /// The largest request that could ever be granted here.
     pub max_allocation: MaxAllocation,
+    /// So many GPUs are kept for short jobs. They are no particular ones, and count as available.
+    #[serde(default)]
+    pub short_gpus: usize,
+    /// The longest time limit that counts as short.
+    #[serde(default)]
+    pub short_seconds: u64,
     /// From SIGTERM to SIGKILL, when the agent ends a job.
     pub grace_seconds: u32,
     /// How many times the agent has repaired something since it started.
@@ -107,7 +113,7 @@ pub struct Gpu {
     pub memory_used_mib: Option<u64>,
     /// At the last reading.
     pub temperature_celsius: Option<u32>,
-    /// Since when it has been held and every reading has found it doing nothing.
+    /// Since when it has been held and every reading has found it below `idle.below_percent`.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub idle_since: Option<Timestamp>,
     /// A desktop draws on it, so it is granted after the others.
@@ -122,7 +128,9 @@ pub struct Gpu {
     pub allocations: Vec<AllocationId>,
     /// Each reason why it is not on offer.
     pub withheld: Vec<Withheld>,
-    /// No allocation has it and nothing withholds it.
+    /// The reservation that has it at this time.
+    pub reservation: Option<AllocationId>,
+    /// No allocation or reservation has it, and nothing withholds it.
     pub available: bool,
 }
 

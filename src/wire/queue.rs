@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Allocation, AllocationId, GpuId};
+use super::{Allocation, AllocationId, ArraySummary, GpuId};
 
 /// The queue in sum. It costs the same however many wait.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -16,8 +16,23 @@ pub struct Queue {
     pub room: usize,
     /// The first 20, or those that `offset` and `limit` ask for, in their order.
     pub first: Vec<Allocation>,
+    /// With `fold`: the arrays for which entries of `first` stand.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub arrays: Vec<QueuedArray>,
     /// Those who have the most waiting come first.
     pub owners: Vec<QueuedOwner>,
+}
+
+/// An array with members in the queue.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct QueuedArray {
+    /// The array's.
+    pub id: AllocationId,
+    /// The entry of the queue that stands for it.
+    pub next: AllocationId,
+    /// How far its members have come.
+    pub members: ArraySummary,
 }
 
 /// What one owner has in the queue.

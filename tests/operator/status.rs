@@ -1,11 +1,13 @@
 //! `gpufence status`.
 
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
+use jiff::Timestamp;
 use unicode_width::UnicodeWidthStr;
 
 use crate::machine::address;
-use crate::support::{BIN, Host, Value, eventually, json};
+use crate::support::{BIN, Host, eventually, json};
 use crate::{ODD_TEXT, admit, background, on_nvidia};
 
 fn shown(host: &Host) -> String {
@@ -48,21 +50,85 @@ fn it_shows_holders_readings_health_strays_and_the_queue() {
 }
 
 #[test]
-fn a_gpu_is_idle_from_its_grant_or_its_last_work_whichever_is_later() {
-    let (host, machine) = on_nvidia();
-    let idle_since = || host.gpus()[0]["idle_since"].clone();
-    assert_eq!(idle_since(), Value::Null);
-    let granted_at = host.grant_gpus("job", 1)["granted_at"].clone();
-    assert_eq!(idle_since(), granted_at);
+fn a_gpu_is_idle_below_the_percentage_of_the_settings_and_stays_so_through_a_restart() {
+    let (mut host, machine) = on_nvidia();
+    let idle_since = |host: &Host| host.gpus()[0]["idle_since"].as_str().map(|at| at.parse::<Timestamp>().unwrap());
+    assert_eq!(idle_since(&host), None);
+    machine.set(address(1), "use 90");
+    host.grant("job", json!({"gpu_ids": ["0", "1"]}));
+    eventually("it to rest", || idle_since(&host).is_some());
     machine.set(address(0), "use 5");
-    eventually("it to work", || idle_since().is_null());
-    machine.set(address(0), "use 0");
-    eventually("it to rest", || idle_since().is_string());
-    let rested = idle_since();
-    assert_ne!(rested, granted_at);
-    machine.set(address(0), "temperature 40 92 89");
-    eventually("another reading", || host.gpus()[0]["temperature_celsius"] == 40);
-    assert_eq!(idle_since(), rested);
+    eventually("it to work", || idle_since(&host).is_none());
+    let worked = Timestamp::now();
+    machine.set(address(0), "use 2");
+    eventually("it to rest again", || idle_since(&host).is_some());
+    let rested = idle_since(&host).unwrap();
+    assert!(rested > worked - Duration::from_secs(1));
+    let idle_time = |host: &Host| Timestamp::now().duration_since(idle_since(host).unwrap_or(Timestamp::MAX));
+    eventually("three idle seconds", || idle_time(&host).as_secs() >= 3);
+    let text = shown(&host);
+    assert!(
+        line_with(&text, " 2% ").starts_with("0 idle ") && line_with(&text, "90%").starts_with("1 in use"),
+        "{text}"
+    );
+
+    host.restart();
+    eventually("a reading", || idle_since(&host).is_some());
+    assert!(idle_time(&host).as_secs() >= 2, "the idle time has started again");
+}
+
+#[test]
+fn a_reserved_gpu_is_not_free_from_the_start_of_its_reservation() {
+    let mut host = Host::mock();
+    host.start();
+    let hours = |count: u64| Timestamp::now() + Duration::from_secs(count * 3600);
+    let class = json!({"gpu_ids": ["3"], "until": hours(2), "users": ["client:class"]});
+    host.expect(201, "PUT", "/v1/reservations/now", class);
+    host.expect(201, "PUT", "/v1/reservations/later", json!({"gpu_ids": ["4"], "from": hours(1), "until": hours(2)}));
+
+    let text = shown(&host);
+    assert!(text.contains("7 of 8 GPUs free") && text.contains("1 GPU reserved for client:class until "), "{text}");
+    let row = line_with(&text, " now ");
+    assert!(row.starts_with("3 reserved now client:class ") && row.contains(" 1h5"), "{text}");
+    assert_eq!(host.free(), [0, 1, 2, 4, 5, 6, 7]);
+    assert_eq!(host.gpus()[3]["reservation"], "now");
+}
+
+#[test]
+fn the_time_left_is_that_to_a_drain_in_show_too() {
+    let mut host = Host::mock();
+    host.start();
+    host.grant("drained", json!({"gpu_ids": ["0"], "time_limit_seconds": 6 * 3600 - 30}));
+    host.grant("shorter", json!({"gpu_ids": ["1"], "time_limit_seconds": 1150}));
+    host.grant("endless", json!({"gpu_ids": ["2"]}));
+    host.grant("spared", json!({"gpu_ids": ["3"], "time_limit_seconds": 6 * 3600 - 30}));
+    for gpu in 0..3 {
+        host.expect(200, "POST", &format!("/v1/gpus/{gpu}/cordon"), json!({"kill_after_seconds": 2950}));
+    }
+    let text = shown(&host);
+    for (id, left) in [("drained", "4"), ("shorter", "1"), ("endless", "4"), ("spared", "5h5")] {
+        let ends_by = line_with(&host.cli(&["show", id]).1, "Ends by");
+        assert!(ends_by.contains(&format!("(in {left}")), "{id}: {ends_by}");
+        assert_eq!(ends_by.ends_with("its GPU is being drained"), left == "4", "{id}: {ends_by}");
+        assert!(line_with(&text, id).split(' ').nth_back(2).unwrap().starts_with(left), "{text}");
+    }
+}
+
+#[test]
+fn a_waiting_array_is_one_row_and_the_gpus_for_short_jobs_are_named() {
+    let mut host = Host::mock();
+    host.set(json!({"queue": {"short_gpus": 1}})).start();
+    host.grant("all", json!({"gpu_count": 8, "time_limit_seconds": 1800}));
+    assert_eq!(host.cli(&["submit", "--id", "sweep", "--array", "1-1000", "true"]).0, 0);
+    assert_eq!(host.cli(&["cancel", "sweep-9"]).0, 0);
+    host.expect(202, "PUT", "/v1/allocations/last", json!({"gpu_count": 2, "queue": true, "priority": -1}));
+
+    let text = shown(&host);
+    assert!(text.contains("1 GPU kept for jobs with a time limit of at most 30m"), "{text}");
+    let array = line_with(&text, "#1 ");
+    assert!(array.starts_with("#1 sweep ") && array.ends_with(" 999 × 1 GPU"), "{text}");
+    assert!(text.contains("sweep is an array: 1 cancelled, 999 queued") && !text.contains(" more."), "{text}");
+    assert!(line_with(&text, "last").starts_with("#1000 last "), "{text}");
 }
 
 #[test]

@@ -35,8 +35,9 @@ impl Source<'_> {
             (job.stopped.is_some() || job.outcomes.contains_key(&Outcome::NotStarted))
                 && job.template.request.dependencies().next().is_some()
         };
-        let (newest_first, owner, name, id_prefix) = Default::default();
-        let search = Search { numbers: numbers.clone(), newest_first, owner, name, id_prefix, ended_since: i64::MIN };
+        let (newest_first, owner, name, id_prefix, letters) = Default::default();
+        let search =
+            Search { numbers: numbers.clone(), newest_first, owner, name, id_prefix, letters, ended_since: i64::MIN };
         let mut found = self.archive()?.jobs(&search, |job| is_let_down(&job).then(|| Arc::new(job)), usize::MAX)?;
         found.extend(self.snapshot.node.jobs().numbered(numbers).filter(|job| is_let_down(job)).cloned());
         found.sort_by_key(|job| job.number());

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::{Entry, Found, Source};
+use super::{Entry, Found, SearchWords, Source};
 use crate::agent::{Agent, Snapshot};
 use crate::ledger::NodeState;
 use crate::model::{AllocationId, Code, OwnerKey, Phase, Refusal};
@@ -26,6 +26,7 @@ pub(crate) struct Selection {
     pub own: Option<OwnerKey>,
     pub name: Option<String>,
     pub id_prefix: Option<String>,
+    pub search: SearchWords,
     pub labels: Vec<(String, String)>,
     pub since: Option<Timestamp>,
     pub newest_first: bool,
@@ -45,6 +46,7 @@ impl Selection {
             && (self.own.is_none() || owner.map(|owner| owner.key()) == self.own)
             && (self.owner.is_none() || owner.map(ToString::to_string) == self.owner)
             && self.id_prefix.as_ref().is_none_or(|start| entry.id().as_str().starts_with(start))
+            && self.search.fit(entry)
             && self.labels.iter().all(|(key, value)| request.labels.get(key) == Some(value))
             && self.ended.is_none_or(|ended| ended == end.is_some())
             && self.since.zip(end).is_none_or(|(since, end)| end.at >= since)
@@ -88,6 +90,7 @@ impl Source<'_> {
                 owner: selection.own.clone(),
                 name: selection.name.clone(),
                 id_prefix: selection.id_prefix.clone(),
+                letters: selection.search.letters(),
                 ended_since: selection.since.map_or(i64::MIN, |since| since.as_microsecond()),
             };
             let (accept, most) = (|entry: Entry| selection.accepts(node, &entry).then_some(entry), selection.limit + 1);

@@ -3,6 +3,7 @@
 mod control;
 mod entry;
 mod list;
+mod search;
 
 use std::cell::OnceCell;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use anyhow::Result;
 pub(crate) use entry::{Entry, Found};
 pub(crate) use list::Selection;
+pub(crate) use search::SearchWords;
 
 use super::{Agent, Caller, Snapshot, blocking, unavailable};
 use crate::model::{AllocationId, Code, Job, Launch, Record, Refusal, split_member_id};

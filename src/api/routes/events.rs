@@ -31,7 +31,9 @@ pub(super) async fn events(call: Call, headers: HeaderMap) -> impl IntoResponse 
         headers.get("last-event-id").map(|id| id.to_str().ok().and_then(|id| id.parse().ok()).unwrap_or(u64::MAX));
     let seen = resumed.unwrap_or_else(|| snapshots.borrow().revision);
     let batches = stream::unfold(Reader { agent: call.agent, snapshots, seen }, Reader::next);
-    Sse::new(batches.flat_map(stream::iter).map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default())
+    let events = Sse::new(batches.flat_map(stream::iter).map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default());
+    // nginx would otherwise keep the events back until its buffer is full.
+    ([("x-accel-buffering", "no")], events)
 }
 
 struct Reader {

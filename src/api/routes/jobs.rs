@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use crate::agent::{Caller, Found, RequeueScope, Selection, Snapshot, blocking};
+use crate::agent::{Caller, Found, RequeueScope, SearchWords, Selection, Snapshot, blocking};
 use crate::api::extract::{
     Body, Call, MAX_JOB_BYTES, Named, Query, Segment, checked_labels, checked_limit, checked_reason, checked_wait,
 };
@@ -167,6 +167,7 @@ fn selection(filter: JobFilter, caller: &Caller) -> Result<Selection, Refusal> {
         mine,
         name,
         id_prefix,
+        search,
         label,
         since,
         newest_first,
@@ -182,7 +183,22 @@ fn selection(filter: JobFilter, caller: &Caller) -> Result<Selection, Refusal> {
     });
     let (own, labels) = (mine.then(|| caller.owner.key()), checked_labels(&label)?);
     let limit = checked_limit(limit)?.unwrap_or(DEFAULT_LIMIT);
-    Ok(Selection { phase, ended, failed, owner, own, name, id_prefix, labels, since, newest_first, limit, after })
+    let search = SearchWords::new(&search.unwrap_or_default());
+    Ok(Selection {
+        phase,
+        ended,
+        failed,
+        owner,
+        own,
+        name,
+        id_prefix,
+        search,
+        labels,
+        since,
+        newest_first,
+        limit,
+        after,
+    })
 }
 
 /// A long page takes milliseconds, which the thread that speaks HTTP does not have.

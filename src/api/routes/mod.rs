@@ -2,6 +2,7 @@
 
 mod allocations;
 mod events;
+mod history;
 mod jobs;
 mod launch;
 mod limits;
@@ -60,6 +61,8 @@ pub(super) fn described() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(launch::logs))
         .routes(routes!(events::events))
         .routes(routes!(usage::usage))
+        .routes(routes!(history::history))
+        .routes(routes!(history::last_holders))
         .routes(routes!(metrics::metrics))
         .routes(routes!(page::page))
         .routes(routes!(yarn::yarn_resource))

@@ -91,7 +91,7 @@ pub(super) async fn uncordon_gpu(call: Call, Segment(name): Segment<String>) -> 
 #[derive(utoipa::IntoParams)]
 #[into_params(names("gpu"), parameter_in = Path)]
 #[allow(dead_code, reason = "it only describes a parameter")]
-struct GpuName(
+pub(super) struct GpuName(
     /// Its id or index, or the start of an id, a PCI address, `major:minor` or `/dev` path that fits only one.
     #[param(example = "0")]
     String,

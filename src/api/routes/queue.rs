@@ -11,7 +11,7 @@ use crate::agent::Snapshot;
 use crate::api::extract::{Body, Call, Query, Segment, invalid};
 use crate::api::view;
 use crate::model::{self, Code, Refusal, Role};
-use crate::wire::{AllocationId, Queue, QueuedOwner, Reservation, ReservationRequest, Reservations};
+use crate::wire::{AllocationId, Queue, QueuedArray, QueuedOwner, Reservation, ReservationRequest, Reservations};
 
 const DEFAULT_LIMIT: usize = 20;
 const MAX_LIMIT: usize = 100;
@@ -24,11 +24,18 @@ pub(super) struct Part {
     /// How many to list; 20 by default.
     #[param(minimum = 1, maximum = 100)]
     limit: Option<usize>,
+    /// Lists only the first waiting member of each array. `offset` and `limit` then count an array as one.
+    #[serde(default)]
+    #[param(required = false)]
+    fold: bool,
 }
 
 /// The queue in sum
 #[utoipa::path(get, path = "/v1/queue", tag = "queue", params(Part), responses((status = 200, description = "Its first entries, and how many each owner has", body = Queue)))]
-pub(super) async fn queue(call: Call, Query(Part { offset, limit }): Query<Part>) -> Result<Json<Queue>, Refusal> {
+pub(super) async fn queue(
+    call: Call,
+    Query(Part { offset, limit, fold }): Query<Part>,
+) -> Result<Json<Queue>, Refusal> {
     let (offset, limit) = (offset.unwrap_or(0) as usize, limit.unwrap_or(DEFAULT_LIMIT));
     if !(1..=MAX_LIMIT).contains(&limit) {
         return Err(invalid(format!("limit is {limit}, and must be from 1 to {MAX_LIMIT}")));
@@ -41,11 +48,19 @@ pub(super) async fn queue(call: Call, Query(Part { offset, limit }): Query<Part>
     };
     let mut owners: Vec<QueuedOwner> = snapshot.node.queue_by_owner().map(owner).collect();
     owners.sort_by_key(|owner| Reverse(owner.waiting));
-    let first = snapshot.forecast().part(&snapshot.node, offset, limit);
+    let first = match fold {
+        true => snapshot.forecast().folded(&snapshot.node).skip(offset).take(limit).cloned().collect(),
+        false => snapshot.forecast().part(&snapshot.node, offset, limit),
+    };
+    let array = |next: &model::Record| {
+        let job = snapshot.node.jobs().of(next).filter(|_| fold)?;
+        Some(QueuedArray { id: job.id().clone(), next: next.id.clone(), members: view::array_summary(&snapshot, job)? })
+    };
     Ok(Json(Queue {
         waiting: owners.iter().map(|owner| owner.waiting).sum(),
         room: snapshot.node.room_to_wait((call.caller.role == Role::User).then_some(&call.caller.owner)),
         first: first.iter().map(|record| view::allocation_for(&call.caller, &snapshot, record)).collect(),
+        arrays: first.iter().filter_map(|record| array(record)).collect(),
         owners,
     }))
 }

@@ -100,6 +100,7 @@ fn describe(snapshot: &Snapshot, record: &Record, state: State, is_own: bool) ->
         created_at: record.created_at,
         granted_at: cgroup.and(record.granted_at()).map(|at| at.wall),
         expires_at: record.expiry().map(|(at, _)| at.wall),
+        drain_at: (state == State::Active).then(|| snapshot.node.drain_of(record)).flatten(),
         kill_at: ending.zip(record.kill_at()).map(|(it, at)| it.since.plus(at.saturating_sub(it.since.uptime)).wall),
         released_at: record.released_at(),
         release_reason: ending.and(record.release_reason()),

@@ -1,5 +1,7 @@
 //! Jobs.
 
+use std::sync::Arc;
+
 use super::allocation::{allocation_for, may_see_command, state_of};
 use crate::agent::{Caller, Entry, Found, Snapshot};
 use crate::model::{Job, NoticeProgress, Phase};
@@ -41,6 +43,7 @@ pub(in crate::api) fn job_for(caller: &Caller, snapshot: &Snapshot, Found { entr
         },
         time_limit_seconds: current.time_limit.map(|limit| limit.as_secs()),
         priority: current.priority,
+        submitted: record.submitted().is_some(),
         notice: notice(entry),
         command: record.command.clone().filter(|_| may_see_command(caller, record)),
         created_at: record.created_at,
@@ -61,13 +64,7 @@ pub(in crate::api) fn job_for(caller: &Caller, snapshot: &Snapshot, Found { entr
             job.started_at = array.started_at;
             job.waiting =
                 next_in_line(snapshot, array).and_then(|next| allocation_for(caller, snapshot, &next).waiting);
-            job.array = array.indexes.clone().map(|indexes| wire::ArraySummary {
-                size: indexes.as_slice().len() as u32,
-                indexes,
-                max_running: record.request.array.as_ref().and_then(|array| array.max_running),
-                states: entry.phases(node).into_iter().map(|(phase, count)| (state_of(phase), count)).collect(),
-                outcomes: entry.outcomes(),
-            });
+            job.array = array_summary(snapshot, array);
         }
         Entry::Member(array, index) if array.is_array() => {
             if is_requeued {
@@ -78,6 +75,18 @@ pub(in crate::api) fn job_for(caller: &Caller, snapshot: &Snapshot, Found { entr
         Entry::Member(..) | Entry::Plain(_) => {}
     }
     job
+}
+
+/// `None` unless it is an array.
+pub(in crate::api) fn array_summary(snapshot: &Snapshot, job: &Arc<Job>) -> Option<wire::ArraySummary> {
+    let (indexes, entry) = (job.indexes.clone()?, Entry::Array(job.clone()));
+    Some(wire::ArraySummary {
+        size: indexes.as_slice().len() as u32,
+        indexes,
+        max_running: job.template.request.array.as_ref().and_then(|array| array.max_running),
+        states: entry.phases(&snapshot.node).into_iter().map(|(phase, count)| (state_of(phase), count)).collect(),
+        outcomes: entry.outcomes(),
+    })
 }
 
 /// Without an attempt that says no more than the job does.
@@ -105,7 +114,7 @@ fn notice(entry: &Entry) -> Option<wire::NoticeReport> {
 }
 
 /// The queued member with the lowest index.
-fn next_in_line(snapshot: &Snapshot, array: &Job) -> Option<std::sync::Arc<crate::model::Record>> {
+fn next_in_line(snapshot: &Snapshot, array: &Job) -> Option<Arc<crate::model::Record>> {
     let unfinished = array.members.values().filter(|member| member.end.is_none());
     unfinished
         .filter_map(|member| snapshot.node.record(member.last_attempt()))

@@ -1,5 +1,7 @@
 //! The node and its GPUs.
 
+use jiff::Timestamp;
+
 use crate::agent::{Agent, Snapshot};
 use crate::model::KnownGpu;
 use crate::wire;
@@ -11,7 +13,7 @@ pub(in crate::api) fn gpus(snapshot: &Snapshot) -> Vec<wire::Gpu> {
 pub(in crate::api) fn gpu(snapshot: &Snapshot, index: usize, known: &KnownGpu) -> wire::Gpu {
     let (node, gpu, reading) = (&snapshot.node, &known.gpu, snapshot.node.readings().get(&known.gpu.id));
     let (withheld, users) = (node.withheld(known), node.users(known).iter().cloned());
-    let last_grant = node.holders(known).filter_map(|(id, _)| Some(node.record(id)?.granted_at()?.wall)).max();
+    let reservation = node.reservation_of(known, Timestamp::now()).cloned();
     let hard_limit = node.discovery().hard_limits.get(&gpu.id);
     wire::Gpu {
         id: gpu.id.clone(),
@@ -26,7 +28,7 @@ pub(in crate::api) fn gpu(snapshot: &Snapshot, index: usize, known: &KnownGpu) -
         utilization_percent: reading.and_then(|reading| reading.utilization_percent),
         memory_used_mib: reading.and_then(|reading| reading.memory_used_mib),
         temperature_celsius: reading.and_then(|reading| reading.temperature_celsius),
-        idle_since: reading.and_then(|reading| Some(reading.idle_since?.max(last_grant?))),
+        idle_since: node.idle_since(known),
         drives_display: reading.is_some_and(|reading| reading.drives_display),
         hard_memory_limits: hard_limit.is_some_and(Result::is_ok),
         hard_memory_limits_need: hard_limit.and_then(|support| support.err()).map(String::from),
@@ -41,8 +43,9 @@ pub(in crate::api) fn gpu(snapshot: &Snapshot, index: usize, known: &KnownGpu) -
             })
             .collect(),
         allocations: node.holders(known).map(|(id, _)| id.clone()).collect(),
-        available: withheld.is_empty() && !node.is_held(known),
+        available: withheld.is_empty() && reservation.is_none() && !node.is_held(known),
         withheld,
+        reservation,
     }
 }
 
@@ -59,7 +62,9 @@ pub(in crate::api) fn node(agent: &Agent, snapshot: &Snapshot) -> wire::Node {
     let (node, settings) = (&snapshot.node, &agent.settings);
     let (size, (cpus_taken, memory_taken)) = (node.settings(), node.taken());
     let offered = || node.offered().into_iter();
-    let in_service = || offered().filter(|known| node.withheld(known).is_empty());
+    let now = Timestamp::now();
+    let for_anybody =
+        || offered().filter(|known| node.withheld(known).is_empty() && node.reservation_of(known, now).is_none());
     wire::Node {
         name: agent.node_name.clone(),
         labels: settings.node.labels.clone(),
@@ -79,10 +84,10 @@ pub(in crate::api) fn node(agent: &Agent, snapshot: &Snapshot) -> wire::Node {
             gpu_memory_mib: offered().filter_map(|known| known.gpu.memory_mib).sum(),
         },
         available: wire::Resources {
-            gpus: in_service().filter(|known| !node.is_held(known)).count(),
+            gpus: for_anybody().filter(|known| !node.is_held(known)).count(),
             cpus: ((size.cpus - cpus_taken).max(0.0) * 1000.0).round() / 1000.0,
             memory_mib: size.memory_mib.saturating_sub(memory_taken),
-            gpu_memory_mib: in_service().map(|known| node.unshared_mib(known)).sum(),
+            gpu_memory_mib: for_anybody().map(|known| node.unshared_mib(known)).sum(),
         },
         max_allocation: wire::MaxAllocation {
             gpus: node.largest_request(),
@@ -90,6 +95,8 @@ pub(in crate::api) fn node(agent: &Agent, snapshot: &Snapshot) -> wire::Node {
             memory_mib: size.memory_mib,
             memory_per_gpu_mib: offered().filter_map(|known| known.gpu.memory_mib).max(),
         },
+        short_gpus: node.policy().short_gpus,
+        short_seconds: node.policy().short_time.as_secs(),
         grace_seconds: settings.grace_seconds,
         repairs: snapshot.node.repairs(),
         warnings: snapshot.warnings.clone(),

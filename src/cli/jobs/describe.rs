@@ -92,7 +92,7 @@ pub(in crate::cli) fn why_it_waits(attempt: &Allocation) -> String {
 }
 
 /// As in `12 done, 2 failed, 4 running, 62 queued`.
-pub(super) fn progress(array: &ArraySummary) -> String {
+pub(in crate::cli) fn progress(array: &ArraySummary) -> String {
     let ended = array.outcomes.iter().map(|(outcome, count)| match outcome {
         Outcome::Succeeded => format!("{count} done"),
         other => format!("{count} {}", outcome_words(*other)),

@@ -17,7 +17,7 @@ mod wait;
 
 pub(super) use cancel::Cancel;
 pub(super) use control::{Hold, Requeue, Signal, Update};
-pub(super) use describe::why_it_waits;
+pub(super) use describe::{progress, why_it_waits};
 pub(super) use exec::Exec;
 pub(super) use extend::Extend;
 pub(super) use find::find_attempts;

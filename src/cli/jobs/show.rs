@@ -156,12 +156,20 @@ fn history_rows(job: &Job, now: Timestamp) -> Vec<Row> {
     vec![
         ("Submitted", at(Some(job.created_at))),
         ("Started", at(attempt.map_or(job.started_at, |attempt| attempt.granted_at))),
-        ("Ends by", at(live.and_then(|attempt| attempt.kill_at.or(attempt.expires_at)))),
+        ("Ends by", live.and_then(|attempt| ends_by(attempt, now))),
         ("Ended", at(job.ended_at)),
         ("Outcome", job.outcome.map(outcome_words)),
         ("Exit code", attempt.map_or(job.exit_code, |attempt| attempt.exit_code).map(|code| code.to_string())),
         ("Signal", attempt.and_then(|attempt| attempt.signal.clone())),
     ]
+}
+
+fn ends_by(attempt: &Allocation, now: Timestamp) -> Option<String> {
+    let own_end = attempt.kill_at.or(attempt.expires_at);
+    match attempt.drain_at.filter(|drain| own_end.is_none_or(|end| *drain < end)) {
+        Some(drain) => Some(format!("{}, since its GPU is being drained", times::describe(drain, now))),
+        None => own_end.map(|end| times::describe(end, now)),
+    }
 }
 
 fn array_rows(client: &Client, job: &Job, array: &ArraySummary) -> Result<Vec<Row>> {

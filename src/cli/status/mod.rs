@@ -79,7 +79,7 @@ fn fetch(client: &Client, with_queued: bool) -> Result<Report, client::Error> {
             true => client.allocations(&AllocationFilter::default())?.allocations,
             false => jobs::active(client)?,
         },
-        queue: client.queue()?,
+        queue: if with_queued { client.queue()? } else { client.folded_queue()? },
         reservations: client.reservations()?.reservations,
     })
 }

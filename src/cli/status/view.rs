@@ -1,29 +1,30 @@
 //! What `status` says, and in which order.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use anstyle::Style;
 use jiff::Timestamp;
 
 use super::Report;
 use super::screen::{Cell, Screen, plain, styled};
-use crate::cli::jobs::why_it_waits;
+use crate::cli::jobs::{progress, why_it_waits};
 use crate::cli::output::{self, BAD, GOOD, NOTABLE, span};
 use crate::cli::{reservations, times};
 use crate::integrations;
 use crate::model::words;
-use crate::wire::{Allocation, AllocationId, Gpu, Queue, QueuedOwner, State, WaitReason, WithheldReason, word};
+use crate::wire::{
+    Allocation, AllocationId, Gpu, Queue, QueuedArray, QueuedOwner, Reservation, State, WaitReason, WithheldReason,
+    word,
+};
 
 /// A job that loads its data is idle too, so only a longer pause stands out.
 const LONG_IDLE_SECONDS: i64 = 600;
+pub(super) const GPU_HEADER: [&str; 8] = ["GPU", "STATE", "ALLOCATION", "OWNER", "AGE", "LEFT", "USE", "MEMORY"];
 
 pub(super) fn draw(screen: &mut Screen, report: &Report, now: Timestamp) {
     let Report { node, gpus, allocations, queue, reservations } = report;
-    let (version, cordoned) = (word(node.cgroup_version), if node.cordoned { ", cordoned" } else { "" });
-    let fences = if node.enforcing { format!("fenced by cgroup {version}") } else { "not fenced (mock mounts)".into() };
-    let headline =
-        format!("{}: {} of {} GPUs free, {fences}{cordoned}", node.name, node.available.gpus, node.capacity.gpus);
-    screen.paragraph(&styled(Style::new().bold(), headline));
+    screen.paragraph(&styled(Style::new().bold(), headline(report)));
     let (all, free) = (&node.capacity, &node.available);
     if free.cpus < all.cpus || free.memory_mib < all.memory_mib {
         let (cpus, memory_mib) = (((all.cpus - free.cpus) * 1000.0).round() / 1000.0, all.memory_mib - free.memory_mib);
@@ -33,33 +34,35 @@ pub(super) fn draw(screen: &mut Screen, report: &Report, now: Timestamp) {
             words::cpus(all.cpus)
         )));
     }
+    if node.short_gpus > 0 {
+        let (count, time) = (words::gpus(node.short_gpus), words::duration(Duration::from_secs(node.short_seconds)));
+        screen.paragraph(&plain(format_args!("{count} kept for jobs with a time limit of at most {time}")));
+    }
     for run in gpus.chunk_by(|a, b| a.model == b.model) {
         if let Some(model) = &run[0].model {
             screen.paragraph(&plain(format_args!("{}: {model}", named(run))));
         }
     }
 
-    let by_id: HashMap<&AllocationId, &Allocation> = allocations.iter().map(|one| (&one.id, one)).collect();
-    let rows = gpus.iter().flat_map(|gpu| gpu_rows(gpu, &by_id, now));
-    let without_gpu = allocations.iter().filter(|one| one.state != State::Queued && one.gpus.is_empty()).map(|one| {
-        let [id, owner, age, left] = holder(one, now);
-        [plain("-"), plain("no GPU"), id, owner, age, left, plain(""), plain("")]
-    });
-    let header = ["GPU", "STATE", "ALLOCATION", "OWNER", "AGE", "LEFT", "USE", "MEMORY"];
-    screen.table(header, rows.chain(without_gpu).collect());
+    screen.table(GPU_HEADER, gpu_table(report, now));
 
-    let row = |(position, one): (usize, &Allocation)| {
+    let row = |one: &Allocation| {
         let [id, owner, waited, _] = holder(one, now);
-        [plain(format_args!("#{position}")), id, owner, waited, plain(wants(one))]
+        let (id, wants) = match array_of(queue, one) {
+            Some(array) => (plain(&array.id), format!("{} × {}", waiting_members(array), wants(one))),
+            None => (id, wants(one)),
+        };
+        [plain(position(one)), id, owner, waited, plain(wants)]
     };
-    screen.table(["QUEUE", "ALLOCATION", "OWNER", "WAITED", "WANTS"], (1..).zip(&queue.first).map(row).collect());
+    screen.table(["QUEUE", "ALLOCATION", "OWNER", "WAITED", "WANTS"], queue.first.iter().map(row).collect());
     queue_notes(queue).iter().for_each(|note| screen.paragraph(note));
 
     let reserved = reservations.iter().map(|one| {
         let (from, until) = (times::describe(one.from, now), times::local(one.until));
         let reason = one.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         let (count, whom) = (words::gpus(one.gpu_count), reservations::for_whom(one));
-        plain(format_args!("{count} reserved for {whom} from {from} until {until}{reason}"))
+        let from = if one.from > now { format!(" from {from}") } else { String::new() };
+        plain(format_args!("{count} reserved for {whom}{from} until {until}{reason}"))
     });
     let warnings = node.warnings.iter().map(|warning| styled(NOTABLE, format_args!("warning: {}", warning.detail)));
     let notes: Vec<Cell> =
@@ -70,34 +73,69 @@ pub(super) fn draw(screen: &mut Screen, report: &Report, now: Timestamp) {
     }
 }
 
-/// How long the rest of the queue is, and why the first ones wait.
+pub(super) fn headline(Report { node, .. }: &Report) -> String {
+    let (version, cordoned) = (word(node.cgroup_version), if node.cordoned { ", cordoned" } else { "" });
+    let fences = if node.enforcing { format!("fenced by cgroup {version}") } else { "not fenced (mock mounts)".into() };
+    format!("{}: {} of {} GPUs free, {fences}{cordoned}", node.name, node.available.gpus, node.capacity.gpus)
+}
+
+pub(super) fn gpu_table(Report { gpus, allocations, reservations, .. }: &Report, now: Timestamp) -> Vec<[Cell; 8]> {
+    let by_id: HashMap<&AllocationId, &Allocation> = allocations.iter().map(|one| (&one.id, one)).collect();
+    let rows = gpus.iter().flat_map(|gpu| gpu_rows(gpu, &by_id, reservations, now));
+    let without_gpu = allocations.iter().filter(|one| one.state != State::Queued && one.gpus.is_empty()).map(|one| {
+        let [id, owner, age, left] = holder(one, now);
+        [plain("-"), plain("no GPU"), id, owner, age, left, plain(""), plain("")]
+    });
+    rows.chain(without_gpu).collect()
+}
+
+fn position(queued: &Allocation) -> String {
+    format!("#{}", queued.queue_position.unwrap_or(1))
+}
+
+/// The array for which an entry of the queue stands.
+fn array_of<'a>(queue: &'a Queue, entry: &Allocation) -> Option<&'a QueuedArray> {
+    queue.arrays.iter().find(|array| array.next == entry.id)
+}
+
+fn waiting_members(array: &QueuedArray) -> usize {
+    array.members.states.get(&State::Queued).map_or(1, |count| *count as usize)
+}
+
+/// How long the rest of the queue is, how far its arrays have come, and why the first ones wait.
 fn queue_notes(queue: &Queue) -> Vec<Cell> {
     let mut notes = Vec::new();
-    if queue.waiting > queue.first.len() {
+    let shown: usize = queue.first.iter().map(|one| array_of(queue, one).map_or(1, waiting_members)).sum();
+    if queue.waiting > shown {
         let name = |one: &QueuedOwner| output::owner(one.owner.as_deref().unwrap_or_default()).to_owned();
         let owners: Vec<String> =
             queue.owners.iter().take(5).map(|one| format!("{} of {}", one.waiting, name(one))).collect();
-        let (more, others) =
-            (queue.waiting - queue.first.len(), if queue.owners.len() > 5 { ", and others" } else { "" });
+        let (more, others) = (queue.waiting - shown, if queue.owners.len() > 5 { ", and others" } else { "" });
         notes.push(plain(format_args!(
             "and {more} more. In all {} wait: {}{others}. See gpufence jobs --all",
             queue.waiting,
             owners.join(", ")
         )));
     }
+    notes.extend(queue.arrays.iter().map(|it| plain(format_args!("{} is an array: {}", it.id, progress(&it.members)))));
     // That one stands behind another is plain from the table.
     let is_news = |one: &Allocation| {
         one.estimated_start.is_some() || one.waiting.as_ref().is_some_and(|why| why.reason != WaitReason::Order)
     };
-    let mut reasons: Vec<(usize, String)> =
-        (1..).zip(&queue.first).filter(|(_, one)| is_news(one)).map(|(n, one)| (n, why_it_waits(one))).collect();
+    let mut reasons: Vec<(String, String)> =
+        queue.first.iter().filter(|one| is_news(one)).map(|one| (position(one), why_it_waits(one))).collect();
     reasons.dedup_by(|later, earlier| later.1 == earlier.1);
-    notes.extend(reasons.iter().take(5).map(|(position, why)| plain(format_args!("#{position} waits: {why}"))));
+    notes.extend(reasons.iter().take(5).map(|(position, why)| plain(format_args!("{position} waits: {why}"))));
     notes
 }
 
 /// One row for each holder: shares of a GPU get one each.
-fn gpu_rows(gpu: &Gpu, by_id: &HashMap<&AllocationId, &Allocation>, now: Timestamp) -> Vec<[Cell; 8]> {
+fn gpu_rows(
+    gpu: &Gpu,
+    by_id: &HashMap<&AllocationId, &Allocation>,
+    reservations: &[Reservation],
+    now: Timestamp,
+) -> Vec<[Cell; 8]> {
     let mut holders: Vec<[Cell; 4]> = gpu
         .allocations
         .iter()
@@ -105,7 +143,12 @@ fn gpu_rows(gpu: &Gpu, by_id: &HashMap<&AllocationId, &Allocation>, now: Timesta
         .map(|id| by_id.get(id).map_or_else(|| [plain(id), plain(""), plain(""), plain("")], |one| holder(one, now)))
         .collect();
     if holders.is_empty() {
-        holders.push(Default::default());
+        let reservation = reservations.iter().find(|one| gpu.reservation.as_ref() == Some(&one.id));
+        holders.push(reservation.map_or_else(Default::default, |one| {
+            let [age, left] =
+                [now.duration_since(one.from), one.until.duration_since(now)].map(|it| span(it.as_secs()));
+            [plain(&one.id), plain(reservations::for_whom(one)), plain(age), plain(left)]
+        }));
     }
     let usage = gpu.utilization_percent.map_or("-".into(), |percent| format!("{percent}%"));
     let memory = match (gpu.memory_used_mib, gpu.memory_mib) {
@@ -125,7 +168,8 @@ fn state(gpu: &Gpu, now: Timestamp) -> Cell {
     let worst = gpu.withheld.iter().map(|why| why.reason).max_by_key(|reason| tone(*reason) == BAD);
     match (worst, gpu.idle_since.map(|since| now.duration_since(since).as_secs())) {
         (Some(reason), _) => styled(tone(reason), word(reason)),
-        (None, _) if gpu.allocations.is_empty() => styled(GOOD, "free"),
+        (None, _) if gpu.available => styled(GOOD, "free"),
+        (None, _) if gpu.allocations.is_empty() => styled(NOTABLE, "reserved"),
         (None, Some(idle)) => {
             styled(if idle < LONG_IDLE_SECONDS { Style::new() } else { NOTABLE }, format_args!("idle {}", span(idle)))
         }
@@ -143,9 +187,11 @@ fn holder(allocation: &Allocation, now: Timestamp) -> [Cell; 4] {
     let owner = held_for.as_deref().or(allocation.owner.as_deref()).unwrap_or("(adopted)");
     let age = now.duration_since(allocation.granted_at.unwrap_or(allocation.created_at)).as_secs();
     // A lease is renewed, so its end says nothing of how long the job will run.
-    let left = match (allocation.state, allocation.time_limit_seconds) {
+    let to_limit = allocation.time_limit_seconds.map(|limit| limit as i64 - age);
+    let to_drain = allocation.drain_at.map(|at| at.duration_since(now).as_secs());
+    let left = match (allocation.state, to_limit.into_iter().chain(to_drain).min()) {
         (State::Releasing, _) => "ending".into(),
-        (_, Some(limit)) => span(limit as i64 - age),
+        (_, Some(seconds)) => span(seconds),
         _ if allocation.request.lease_seconds.is_some() => "lease".into(),
         _ => "-".into(),
     };

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use super::Accounts;
 use crate::ledger::allocation::Records;
 use crate::ledger::outbox::Outbox;
-use crate::ledger::{HostEffect, Settings};
-use crate::model::{AllocationId, DEVICE_PLUGIN_LABEL, Now, Origin, Policy, Record, words};
+use crate::ledger::{HostEffect, NodeState, Settings};
+use crate::model::{AllocationId, DEVICE_PLUGIN_LABEL, KnownGpu, Now, Origin, Policy, Record, words};
 
 const LONGEST_NOTICE: Duration = Duration::from_secs(600);
 
@@ -26,6 +28,20 @@ fn notice(record: &Record, policy: &Policy) -> Option<Duration> {
     let can_end = policy.idle.releases && record.origin == Origin::Request && !is_for_a_pod;
     let after = policy.idle.after.filter(|_| can_end)?;
     Some(LONGEST_NOTICE.min(after / 4))
+}
+
+impl NodeState {
+    /// Since when all that hold a GPU have left it idle. The time without readings is left out, as it is for a job.
+    pub(crate) fn idle_since(&self, known: &KnownGpu) -> Option<Timestamp> {
+        let of_holder = |id: &AllocationId| {
+            let record = self.record(id)?;
+            let grant =
+                record.gpus().iter().find(|grant| self.gpu_of(grant).is_some_and(|it| it.gpu.id == known.gpu.id))?;
+            let since = self.accounts.last_round?.saturating_sub(*record.measured.idle_gpus.get(&grant.id)?);
+            Some(record.granted_at()?.wall_at(since))
+        };
+        self.holders(known).map(|(id, _)| of_holder(id)).collect::<Option<Vec<_>>>()?.into_iter().max()
+    }
 }
 
 impl Accounts {

@@ -8,12 +8,18 @@ use crate::model::{Amounts, KnownGpu, Measured, Reading, Record};
 impl NodeState {
     /// With the present readings, which stand for the last `span`.
     pub(super) fn measured_after(&self, record: &Record, span: Duration) -> Measured {
-        let (mut measured, mut is_idle, seconds) = (record.measured.clone(), true, span.as_secs_f64());
+        let (mut measured, seconds) = (record.measured.clone(), span.as_secs_f64());
+        let was_idle = std::mem::take(&mut measured.idle_gpus);
         for grant in record.gpus() {
             let found = self.gpu_of(grant).and_then(|known| Some((known, self.readings().get(&known.gpu.id)?)));
             let percent = found.and_then(|(_, reading)| reading.utilization_percent);
             let is_below = percent.map(|percent| percent < self.policy.idle.below_percent);
-            is_idle &= is_below == Some(true);
+            if is_below == Some(true) {
+                // An earlier release stored only the time for which all of them had been idle.
+                let so_far = was_idle.get(&grant.id).copied().or(measured.idle_for);
+                let time = so_far.map_or(Duration::ZERO, |so_far| so_far.saturating_add(span));
+                measured.idle_gpus.insert(grant.id.clone(), time);
+            }
             let Some((known, reading)) = found else { continue };
             measured.peak_memory_mib = measured.peak_memory_mib.max(self.memory_of(record, known, reading));
             if let Some(percent) = percent {
@@ -34,8 +40,8 @@ impl NodeState {
             gpu.since_grant.add(amounts, 1.0);
             gpu.uncounted.add(amounts, 1.0);
         }
-        measured.idle_for =
-            is_idle.then(|| measured.idle_for.map_or(Duration::ZERO, |so_far| so_far.saturating_add(span)));
+        let of_each = record.gpus().iter().map(|grant| measured.idle_gpus.get(&grant.id).copied());
+        measured.idle_for = of_each.min().flatten();
         measured
     }
 

@@ -68,7 +68,6 @@ impl GpuInventory {
         mut report: DriverReport,
         began: Duration,
         records: &Records,
-        now: Now,
         out: &mut Outbox,
     ) {
         report.readings =
@@ -80,10 +79,6 @@ impl GpuInventory {
             let is_outsider = |pid: u32| users[id].iter().any(|user| user.pid == pid && user.allocation.is_none());
             reading.drives_display |=
                 reading.processes.iter().any(|seen| seen.shows_something() && is_outsider(seen.pid));
-            // Where the driver gives no utilisation, as for a MIG slice, having a process counts as work.
-            if reading.utilization_percent.map_or(reading.processes.is_empty(), |percent| percent == 0) {
-                reading.idle_since = self.readings.get(id).and_then(|last| last.idle_since).or(Some(now.wall));
-            }
         }
         self.polling.released_at = self.polling.released_at.clone().into_iter().filter(|(_, at)| *at > began).collect();
         users.retain(|id, _| !self.polling.released_at.contains_key(id));

@@ -2,7 +2,7 @@
 //!
 //! An array's unopened members stand right behind its next one. Blocked allocations stand behind all that are ready.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
 use jiff::Timestamp;
@@ -71,6 +71,13 @@ impl Forecast {
             }
         }
         part
+    }
+
+    /// The queue in its order, with only the first of each array's members.
+    pub(crate) fn folded<'a>(&'a self, node: &'a NodeState) -> impl Iterator<Item = &'a Arc<Record>> {
+        let mut seen = HashSet::new();
+        let records = self.in_order(node).filter_map(|job| node.planned(job.serial));
+        records.filter(move |record| node.jobs.of(record).is_none_or(|job| seen.insert(job.number())))
     }
 
     /// Goes through the whole queue once, which is cheaper than finding every position by itself.

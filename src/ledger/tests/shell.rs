@@ -190,7 +190,7 @@ impl World {
 
     fn label(&mut self, record: &Record) {
         if let Some(folder) = record.cgroup().and_then(|cgroup| self.kernel.folders.get_mut(&cgroup.path)) {
-            let measured = Measured { idle_for: None, ..record.measured.clone() };
+            let measured = Measured { idle_for: None, idle_gpus: Default::default(), ..record.measured.clone() };
             folder.label = Some(Record { members: Vec::new(), measured, ..record.clone() })
                 .filter(|_| self.bug != Some(Bug::WritesNoLabels));
         }

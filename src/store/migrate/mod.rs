@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension};
 
 use super::write::Writer;
-use super::{launches, schema, usage};
+use super::{history, launches, schema, usage};
 use crate::format::earlier::{self, EarlierRecord};
 use crate::format::{self, FORMAT};
 use crate::model::{Checkpoint, HOUR_MICROSECONDS, HeldGpu, Interval, Launch, Now, Owner, Phase, Record};
@@ -49,6 +49,7 @@ const DROP: &str = "
 /// `found` is 0 for a new store. Gives what is wrong with each live row that has been moved to `damaged_rows`.
 pub(super) fn bring_up_to_date(connection: &mut Connection, found: u8, host: &dyn Host) -> Result<Vec<String>> {
     let (transaction, mut damage) = (connection.transaction()?, Vec::new());
+    let has_history = transaction.table_exists(None, "history")?;
     if found == 0 || found == FORMAT {
         transaction.execute_batch(schema::TABLES)?;
     } else {
@@ -57,6 +58,9 @@ pub(super) fn bring_up_to_date(connection: &mut Connection, found: u8, host: &dy
         let writer = Writer::new(&transaction);
         damage = Migration { connection: &transaction, writer, format: found, host, last_number: 0 }.run()?;
         transaction.execute_batch(DROP)?;
+    }
+    if !has_history {
+        history::fill(&transaction, Timestamp::now())?;
     }
     if found != FORMAT {
         transaction.pragma_update(None, "user_version", FORMAT)?;

@@ -195,3 +195,40 @@ fn a_damaged_row_of_an_earlier_format_costs_only_itself() {
     assert_eq!((contents.records.len(), count(&store, "damaged_rows")), (1, 1));
     assert!(contents.damaged_rows.unwrap().contains("damaged: "));
 }
+
+#[test]
+fn the_history_has_what_earlier_releases_stored() {
+    let (now, minute) = (Timestamp::now().as_microsecond(), HOUR_MICROSECONDS / 60);
+    let (began, ended) = (now - 50 * minute, now - 20 * minute);
+
+    let first = Earlier::new(1);
+    let (grant, granted_at) = (&first.sample["gpus"][0], json!({"wall": at(1), "uptime": {"secs": 1, "nanos": 0}}));
+    let gpu = grant["id"].as_str().unwrap();
+    let released = json!({
+        "phase": "released", "release_reason": "exited", "gpus": [grant], "granted_at": granted_at, "released_at": at(2),
+    });
+    first.add("kept", true, released);
+    for (id, gpus) in [("kept", 1.0), ("pruned", 2.0)] {
+        let insert = "INSERT INTO holds (ended, id, began, owner, gpus) VALUES (?1, ?2, ?3, 'user:ada', ?4)";
+        first.connection.execute(insert, (ended, id, began, gpus)).unwrap();
+    }
+    let second = Earlier::new(2);
+    second.connection.execute_batch("DELETE FROM usage; DELETE FROM usage_by_hour").unwrap();
+    let hold =
+        json!({"starts": 1, "owner": "user:ada", "groups": [], "labels": {}, "gpus": [["a", 0.5, [null, null]]]});
+    second
+        .connection
+        .execute("INSERT INTO usage VALUES (?1, 'job', ?2, ?3)", (ended, began, hold.to_string()))
+        .unwrap();
+    let hour = now - now % HOUR_MICROSECONDS - 3 * HOUR_MICROSECONDS;
+    second.connection.execute("INSERT INTO usage_by_hour VALUES (?1, 'kind', ?2)", (hour, hold.to_string())).unwrap();
+
+    // Opening them again must not count anything twice.
+    for _ in 0..2 {
+        let _stores = [open(first.dir.path()), open(second.dir.path())];
+        let minutes = |old: &Earlier, seconds| history::minutes(old.dir.path(), seconds, now, &[]);
+        assert_eq!(minutes(&first, 3600), [" user:ada 60".to_owned(), format!("{gpu} user:ada 30")]);
+        assert_eq!(minutes(&second, 3600), ["a user:ada 15"]);
+        assert_eq!(minutes(&second, 86_400), ["a user:ada 30", "a user:ada 15"]);
+    }
+}

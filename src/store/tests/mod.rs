@@ -1,3 +1,4 @@
+mod history;
 mod keeping;
 mod migration;
 

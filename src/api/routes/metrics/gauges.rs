@@ -60,9 +60,11 @@ fn register_gpus(registry: &mut Registry, gpus: &[Gpu], now: Timestamp) {
     let state = |gpu: &Gpu| match (gpu.allocations.is_empty(), gpu.withheld.first()) {
         (false, _) => "held".to_owned(),
         (true, Some(withheld)) => word(withheld.reason),
+        (true, None) if gpu.reservation.is_some() => "reserved".to_owned(),
         (true, None) => "free".to_owned(),
     };
-    let known = ["free", "held", "excluded", "cordoned", "unhealthy", "busy", "missing", "unready"].map(String::from);
+    let known = ["free", "held", "reserved", "excluded", "cordoned", "unhealthy", "busy", "missing", "unready"]
+        .map(String::from);
     family(registry, "gpus", "GPUs, by state; each has one", by_state(known, gpus.iter().map(state)));
 
     let labels = |gpu: &Gpu| vec![("gpu", gpu.id.to_string()), ("index", gpu.index.to_string())];
