@@ -1,19 +1,23 @@
 // An agent on mock mounts, which ends with its test.
 
-import { execFileSync, spawn } from "node:child_process";
+import { execFile, execFileSync, spawn } from "node:child_process";
 import { createHash } from "node:crypto";
 import { once } from "node:events";
-import { appendFileSync, mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { mkdirSync, mkdtempSync, readFileSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { dirname, join } from "node:path";
 import { setTimeout as pause } from "node:timers/promises";
+import { promisify } from "node:util";
 
 /** Text that would do something in a page or a metrics file, if it got there raw. */
 export const ODD_TEXT = '<b id="odd">"\\&amp;</b>';
 
 /** Each client's token is `token-` and its key here. */
 const CLIENTS = { admin: "ops", vision: "vision", speech: "speech", odd: `${ODD_TEXT}\n` };
+
+export const range = (count) => [...Array(count).keys()];
+export const inHours = (hours) => new Date(Date.now() + hours * 3600000).toISOString();
 
 const digestOf = (key) => createHash("sha256").update(`token-${key}`).digest("hex");
 
@@ -61,8 +65,8 @@ function scriptCards(folder, count) {
   return `gpus = { host_root = "${folder}", nvml_library = "${folder}/nvml.so" }`;
 }
 
-/** Its GPUs are simulated ones, or with `nvidia` cards that have readings. */
-export async function startAgent(test, { gpus = 8, anonymous = true, nvidia = false, owners = [] } = {}) {
+/** Its GPUs are simulated ones, or with `nvidia` cards that have readings. `more` is lines of settings. */
+export async function startAgent(test, { gpus = 8, anonymous = true, nvidia = false, owners = [], more = "" } = {}) {
   const [folder, port] = [mkdtempSync(join(tmpdir(), "gpufence-page-")), await freePort()];
   mkdirSync(join(folder, "devices"));
   writeFileSync(join(folder, "mtab"), `none ${folder}/devices cgroup rw,devices 0 0\n`);
@@ -74,6 +78,7 @@ export async function startAgent(test, { gpus = 8, anonymous = true, nvidia = fa
     cgroups.mtab = "${folder}/mtab"
     cgroups.reconcile_interval_ms = 200
     ${nvidia ? scriptCards(folder, gpus) : ""}
+    ${more}
     [api]
     socket = "${folder}/api.sock"
     listen = "127.0.0.1:${port}"
@@ -92,8 +97,11 @@ export async function startAgent(test, { gpus = 8, anonymous = true, nvidia = fa
       await eventually("the agent to be ready", isReady);
     },
     signal: (name) => child.kill(name),
-    /** Adds a line to what the stand-in for NVML says. */
-    script: (line) => appendFileSync(join(folder, "script"), `${line}\n`),
+    /** Adds a line to what the stand-in for NVML says. It goes by the first that fits. */
+    script(line) {
+      writeFileSync(join(folder, "next"), `${line}\n${readFileSync(join(folder, "script"))}`);
+      renameSync(join(folder, "next"), join(folder, "script"));
+    },
     revoke(client) {
       writeFileSync(join(folder, "config.toml"), settings.replace(digestOf(client), digestOf("nobody")));
       child.kill("SIGHUP");
@@ -109,6 +117,15 @@ export async function startAgent(test, { gpus = 8, anonymous = true, nvidia = fa
       if (!answer.ok) throw new Error(`${method} ${path}: ${text}`);
       return text;
     },
+    get: async (path) => JSON.parse(await agent.call("GET", `v1/${path}`)),
+    /** Runs a program in the agent's folder, as the test's own user, and gives what it prints. */
+    async run(program, ...args) {
+      const env = { ...process.env, GPUFENCE_AGENT: join(folder, "api.sock") };
+      return (await promisify(execFile)(program, args, { cwd: folder, env })).stdout;
+    },
+    cli: (...args) => agent.run(process.env.GPUFENCE_BIN, ...args),
+    submit: (id, flags, script) => agent.cli("submit", "--id", id, ...flags, "--", "sh", "-c", script),
+    ended: (id) => eventually(`${id} to end`, async () => (await agent.get(`jobs/${id}`)).ended_at),
     grant: (id, request, client) => agent.call("PUT", `v1/allocations/${id}`, request, client),
     release: (id) => agent.call("DELETE", `v1/allocations/${id}`),
   };

@@ -1,201 +1,174 @@
-// A copy of the agent's state, kept up to date.
+// What the page asks the agent, and how often.
 
-/**
- * @typedef {{name: string, enforcing: boolean, cordoned: boolean, cgroup_version: string,
- *   warnings: {detail: string}[]}} NodeReport
- * @typedef {{pid: number, user: string?, program: string?, memory_mib: number?, allocation: string?,
- *   only_draws?: boolean}} Process
- * @typedef {{id: string, index: number, model: string?, pci_address: string?, memory_mib: number?,
- *   memory_used_mib: number?, utilization_percent: number?, temperature_celsius: number?, idle_since: string?,
- *   available: boolean, allocations: string[], withheld: {reason: string, detail: string?, fix?: string}[],
- *   processes: Process[]}} Gpu
- * @typedef {{gpu_count?: number, gpu_ids?: string[], model?: string, min_gpu_memory_mib?: number, share_mib?: number,
- *   lease_seconds?: number, preemptible?: boolean, name?: string, labels?: Record<string, string>}} JobRequest
- * @typedef {{gpu_seconds: number, idle_gpu_seconds: number?, energy_joules: number?}} Amounts
- * @typedef {{id: string, state: string, owner: string?, request: JobRequest, gpus: {id: string, index: number}[],
- *   queue_position: number?, waiting: {detail: string}?, estimated_start: string?, priority: number,
- *   time_limit_seconds: number?, command: string[]?, created_at: string, granted_at: string?, released_at: string?,
- *   release_detail: string?, exit_code: number?, idle_seconds: number?,
- *   stats: Amounts & {mean_utilization_percent: number?, peak_gpu_memory_mib: number?}}} Job
- * @typedef {{id: string, gpu_ids: string[], from: string, until: string, users: string[], groups: string[],
- *   reason: string?, in_the_way: string[]}} Reservation
- *
- * @typedef {object} State
- * @property {NodeReport} node
- * @property {Gpu[]} gpus
- * @property {{a: string, b: string, score: number}[]} links
- * @property {Map<string, Job>} running
- * @property {Job[]} ended Oldest first.
- * @property {{waiting: number, first: Job[]}} queue The part that the reader has chosen.
- * @property {Reservation[]} reservations
- * @property {(Amounts & {key: string?, jobs: number})[]} usage The largest first.
- * @property {Job?} job The one that the reader has opened, unless the agent has forgotten it.
- *
- * @typedef {{changed: (state: State) => void, silent: () => void}} Listener
- */
+/** @import {Allocation, History, Host, Job, Jobs, Link, Members, Queue, Usage} from "./types.js" */
+/** @import {Get} from "./feed.js" */
+import { chosen } from "./address.js";
+import { Feed } from "./feed.js";
 
-/** The agent lists no more ended jobs than this. */
-export const MOST_ENDED = 1000;
-export const QUEUE_PAGE = 50;
-const POLL_MS = 2000;
-const LEAST_PAUSE_MS = 250;
-const USAGE_MS = 10000;
-/** With the pause between polls, an agent that has stopped is noticed within seven seconds. */
-const SILENT_MS = 5000;
-const GIVE_UP_MS = 30000;
+export const PAGE_ROWS = 15;
+export const HISTORY_MINUTES = [15, 60, 360, 1440];
+/** The agent's filter for each choice of jobs, or of an array's members. */
+const FILTERS = /** @type {Record<string, Record<string, string | boolean>>} */ ({
+  running: { state: "active" },
+  waiting: { state: "queued" },
+  failed: { failed: true },
+});
+/** An array's row names so many of its failed members. */
+const NAMED_FAILURES = 5;
+const OFTEN_MS = 2000;
 const DAY_MS = 86400000;
-
-/** What the reader has chosen to see. An empty one is not chosen, and `days` is then all time. */
-export const choices = { offset: "0", days: "7", minutes: "", job: "", gpu: "" };
-
-export class Unauthenticated extends Error {}
+const ID = /^[A-Za-z0-9][\w-]{0,127}$/;
 
 let skew = 0;
-let endPause = () => {};
-let isPollDue = false;
 
-/** The time on the agent's clock. */
-export const now = () => Date.now() + skew;
-
-/** @param {number} ms */
-export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-
-/** Brings the next poll forward. */
-export function pollSoon() {
-  isPollDue = true;
-  endPause();
-}
+/** The time on the agent's clock. It stands still while the agent is away. */
+export const now = () => (host.doubt ? (host.answeredAt ?? Date.now()) : Date.now()) + skew;
 
 /**
- * Follows the agent until `signal` aborts or a request fails, or until it says that events were missed.
- * @param {string?} token
- * @param {AbortSignal} signal
- * @param {Listener} listener
+ * A whole number from the address, which the reader may have typed.
+ * @param {string} text
  */
-export async function follow(token, signal, listener) {
-  /** @type {(path: string) => Promise<any>} */
-  const get = async (path) => {
-    const timer = setTimeout(listener.silent, SILENT_MS);
-    try {
-      const response = await request(path, token, AbortSignal.any([signal, AbortSignal.timeout(GIVE_UP_MS)]));
-      return response.ok ? await response.json() : null;
-    } finally {
-      clearTimeout(timer);
-    }
-  };
-  // Events go on from the first list, so they repeat whatever the later ones are ahead by.
-  const active = await get("allocations?state=active");
-  const [node, { links }, releasing, released] = await Promise.all(
-    ["node", "links", "allocations?state=releasing", "allocations?state=released"].map(get),
-  );
-  const running = new Map([...active.allocations, ...releasing.allocations].map((job) => [job.id, job]));
-  const state = /** @type {State} */ ({ node, links, running, ended: released.allocations });
-  let seen = active.revision;
-  const poll = poller(state, get, () => seen);
-  await poll();
-  listener.changed(state);
+export const whole = (text) => (/^\d{1,9}$/.test(text) ? Number(text) : 0);
 
-  const listen = async () => {
-    const stream = await request("events", token, signal, { "Last-Event-ID": String(seen) });
-    for await (const { id, event, data } of events(stream)) {
-      if (event === "reset") return;
-      seen = Number(id);
-      apply(state, event, JSON.parse(data));
-      listener.changed(state);
-    }
-  };
-  const keepPolling = async () => {
-    for (;;) {
-      await pause(LEAST_PAUSE_MS);
-      if (!isPollDue)
-        await Promise.race([pause(POLL_MS - LEAST_PAUSE_MS), new Promise((end) => (endPause = () => end(0)))]);
-      await poll();
-      listener.changed(state);
-    }
-  };
-  // A browser has six connections to a host, so a tab in the background must not keep one. It polls for its title.
-  await Promise.race(document.hidden ? [keepPolling()] : [listen(), keepPolling()]);
-}
+export const host = new Feed(
+  OFTEN_MS,
+  () => true,
+  /** @returns {Promise<Host>} */
+  async (get) => {
+    const paths = ["node", "gpus", "reservations", "allocations?state=active", "allocations?state=releasing"];
+    const [node, { gpus }, { reservations }, active, releasing] = await Promise.all(paths.map((path) => get(path)));
+    const running = new Map([...active.allocations, ...releasing.allocations].map((one) => [one.id, one]));
+    return { node, gpus, reservations, running };
+  },
+);
 
-/**
- * Gives the function that fetches what changes without an event: readings, the queue's order and reasons, and sums.
- * @param {State} state
- * @param {(path: string) => Promise<any>} get
- * @param {() => number} lastEvent
- */
-function poller(state, get, lastEvent) {
-  const names = () => state.gpus?.map((gpu) => gpu.id).join();
-  let usage = { days: "", at: 0 };
-  return async () => {
-    isPollDue = false;
-    const [before, { offset, days, job }] = [names(), choices];
-    const [list, queue, { reservations }, opened] = await Promise.all([
-      get("gpus"),
-      get(`queue?offset=${offset}&limit=${QUEUE_PAGE}`),
-      get("reservations"),
-      job ? get(`allocations/${job}`) : null,
+/** It has one row more than a page, which tells whether another follows. */
+export const queue = new Feed(
+  OFTEN_MS,
+  () => ({ offset: whole(chosen().queue) }),
+  /** @returns {Promise<Queue>} */
+  (get, { offset }) => get("queue", { fold: true, offset, limit: PAGE_ROWS + 1 }),
+);
+
+export const jobs = new Feed(
+  OFTEN_MS,
+  () => ({ search: chosen().search.trim(), show: chosen().show, after: whole(chosen().before) }),
+  /** @returns {Promise<Jobs & {failures: Map<string, Job[]>}>} */
+  async (get, { search, show, after }) => {
+    /** @type {[Jobs, Job | null]} */
+    const [page, exact] = await Promise.all([
+      get("jobs", { ...FILTERS[show], search, after, newest_first: true, limit: PAGE_ROWS }),
+      after || show ? null : find(get, search),
     ]);
-    Object.assign(state, { queue, reservations, job: opened });
-    if (!state.gpus || list.revision >= lastEvent()) state.gpus = list.gpus;
-    if (before !== undefined && names() !== before) state.links = (await get("links")).links;
-    if (queue.first.length === 0 && offset !== "0") {
-      choices.offset = "0";
-      pollSoon();
-    }
-    if (days !== usage.days || Date.now() - usage.at > USAGE_MS) {
-      const since = days && `?since=${new Date(now() - Number(days) * DAY_MS).toISOString()}`;
-      state.usage = (await get(`usage${since}`)).usage;
-      usage = { days, at: Date.now() };
-    }
-  };
+    const found = exact ? [exact, ...page.jobs.filter(({ id }) => id !== exact.id)] : page.jobs;
+    return { jobs: found, next: page.next, failures: await failedMembers(get, found) };
+  },
+);
+
+/**
+ * The job or the member with this id or number. `412_7` is a member as Slurm names it.
+ * @type {(get: Get, word: string) => Promise<Job?>}
+ */
+async function find(get, word) {
+  const [, number, index] = word.match(/^(\d+)_(\d+)$/) ?? [];
+  const array = number && (await find(get, number));
+  const id = array ? `${array.id}-${index}` : word;
+  return ID.test(id) ? get(`jobs/${id}`) : null;
 }
 
 /**
- * Only an answer of 404 is no failure.
- * @type {(path: string, token: string?, signal: AbortSignal, headers?: Record<string, string>) => Promise<Response>}
+ * How many members have ended in a way that nobody wanted.
+ * @param {Members} members
  */
-async function request(path, token, signal, headers = {}) {
-  if (token) headers.Authorization = `Bearer ${token}`;
-  const response = await fetch(`v1/${path}`, { headers, signal, cache: "no-store" });
-  if (response.status === 401) throw new Unauthenticated();
-  if (!response.ok && response.status !== 404) throw new Error((await response.json()).detail);
-  // The header has whole seconds, so only a larger difference tells anything.
-  const difference = Date.parse(response.headers.get("date") ?? "") - Date.now();
-  skew = Math.abs(difference) > 5000 ? difference : 0;
-  return response;
-}
+export const failureCount = ({ outcomes: { succeeded, cancelled, ...failures } }) =>
+  Object.values(failures).reduce((sum, count) => sum + count, 0);
 
-/** @type {(state: State, event: string, data: any) => void} */
-function apply(state, event, data) {
-  if (event === "node") {
-    state.node = data;
-  } else if (event === "gpu") {
-    state.gpus = state.gpus.map((gpu) => (gpu.id === data.id ? data : gpu));
-  } else if (event === "allocation") {
-    if (data.state === "active" || data.state === "releasing") state.running.set(data.id, data);
-    else state.running.delete(data.id);
-    if (data.state === "released") {
-      const others = state.ended.filter((one) => one.id !== data.id || one.created_at !== data.created_at);
-      state.ended = [...others, data].slice(-MOST_ENDED);
-    }
-    pollSoon();
-  }
-}
+/** @type {Map<string, Job[]>} */
+let knownFailures = new Map();
 
 /**
- * The agent's server-sent events. `EventSource` cannot send a token.
- * @param {Response} response
- * @returns {AsyncGenerator<Record<string, string>>}
+ * The first failed members of each array, by its id. They are fetched again only when its counts have changed.
+ * @type {(get: Get, listed: Job[]) => Promise<Map<string, Job[]>>}
  */
-async function* events(response) {
-  const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let chunk = await reader?.read(); chunk?.value !== undefined; chunk = await reader?.read()) {
-    const blocks = (rest + chunk.value).split("\n\n");
-    rest = blocks.pop() ?? "";
-    for (const block of blocks) {
-      const fields = Object.fromEntries(block.split("\n").map((line) => line.split(/: ?(.*)/s)));
-      if (fields.event) yield fields;
-    }
+async function failedMembers(get, listed) {
+  const [known, byId] = [new Map(), new Map()];
+  for (const { id, number, array } of listed) {
+    if (!array || failureCount(array) === 0) continue;
+    const key = JSON.stringify([number, array.outcomes]);
+    const query = { failed: true, limit: NAMED_FAILURES };
+    known.set(key, knownFailures.get(key) ?? (await get(`jobs/${id}/members`, query))?.jobs ?? []);
+    byId.set(id, known.get(key));
   }
+  knownFailures = known;
+  return byId;
 }
+
+/** The one in the dialog. */
+export const job = new Feed(OFTEN_MS, () => chosen().job, find);
+
+/** Until the reader chooses, an array with failed members shows those. */
+export const membersShown = () =>
+  chosen().members || (job.value?.array && failureCount(job.value.array) > 0 ? "failed" : "all");
+
+export const members = new Feed(
+  OFTEN_MS,
+  () => !!job.value?.array && { id: job.value.id, show: membersShown(), after: whole(chosen().from) },
+  /** @returns {Promise<Jobs?>} */
+  (get, { id, show, after }) => get(`jobs/${id}/members`, { ...FILTERS[show], after, limit: PAGE_ROWS }),
+);
+
+/** The GPU in the dialog. */
+export const openGpu = () => host.value?.gpus.find(({ index }) => String(index) === chosen().gpu);
+
+export const lastHolders = new Feed(
+  OFTEN_MS,
+  () => openGpu() && chosen().gpu,
+  /** @returns {Promise<Allocation[]>} */
+  async (get, index) => (await get(`gpus/${index}/history`))?.allocations ?? [],
+);
+
+export const gpuHistory = new Feed(
+  2 * OFTEN_MS,
+  () => ({ choice: HISTORY_MINUTES.find((minutes) => String(minutes) === chosen().minutes) }),
+  /** @returns {Promise<History & {minutes: number}>} */
+  async (get, { choice }) => {
+    if (choice) return historyOf(get, choice);
+    // Until the reader chooses, it is the shortest period that shows all of the last day.
+    const day = await historyOf(get, Math.max(...HISTORY_MINUTES));
+    const age = Math.max(0, ...day.gpus.map(({ stretches }) => Date.parse(day.until) - Date.parse(stretches[0].from)));
+    const minutes = HISTORY_MINUTES.find((one) => one * 60000 >= age) ?? day.minutes;
+    return minutes < day.minutes ? historyOf(get, minutes) : day;
+  },
+);
+
+/**
+ * It sets the page's clock too. A proxy would put its own time into the header `Date`.
+ * @type {(get: Get, minutes: number) => Promise<History & {minutes: number}>}
+ */
+async function historyOf(get, minutes) {
+  const asked = Date.now();
+  const answer = await get("history", { seconds: minutes * 60 });
+  const time = Date.parse(answer.until);
+  // The agent has read its clock between the question and the answer.
+  skew = Math.min(Math.max(skew, time - Date.now()), time - asked);
+  return { ...answer, minutes };
+}
+
+export const usageDays = () => chosen().days || "7";
+
+export const usage = new Feed(
+  15 * OFTEN_MS,
+  usageDays,
+  /** @returns {Promise<Usage[]>} */
+  async (get, days) => {
+    const since = whole(days) > 0 && new Date(Math.max(0, now() - whole(days) * DAY_MS)).toISOString();
+    return (await get("usage", { since })).usage;
+  },
+);
+
+export const links = new Feed(
+  150 * OFTEN_MS,
+  () => host.value?.gpus.map(({ id }) => id),
+  /** @returns {Promise<Link[]>} */
+  async (get) => (await get("links")).links,
+);

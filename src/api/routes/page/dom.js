@@ -54,18 +54,54 @@ export const folded = (classes, text) =>
     ? make(`p.${classes}`, text)
     : make(`details.${classes}`, make("summary", `${text.slice(0, LONG_TEXT / 2)}…`), text);
 
+/** @param {number} fraction */
+export function meter(fraction) {
+  const level = make("i");
+  level.style.width = `${Math.round(Math.min(fraction, 1) * 100)}%`;
+  return make("span.meter", level);
+}
+
 /**
- * A button that sets one of the reader's choices.
- * @type {(text: string, choice: string, value: string | number, attributes?: Record<string, string>) => HTMLElement}
+ * Those without a value are left out.
+ * @param {Record<string, Child | Child[]>} facts
  */
-export const button = (text, choice, value, attributes = {}) =>
-  set(make("button", text), { "data-choice": choice, "data-value": String(value), ...attributes });
+export function factList(facts) {
+  const known = Object.entries(facts).filter(([, value]) => [value].flat().some(Boolean));
+  const entries = known.map(([name, value]) =>
+    set(make("div", make("dt.muted", name), make("dd", ...[value].flat())), { "data-key": name }),
+  );
+  return make("dl.facts", ...entries);
+}
+
+/** @type {(children: Child[], separator?: string) => Child[]} */
+export const separated = (children, separator = ", ") =>
+  children.flatMap((child, n) => (n > 0 ? [separator, child] : [child]));
+
+/**
+ * Gives the function that brings the focus back if it has been lost: to the same element, or to what is nearest to it.
+ * @returns {() => void}
+ */
+export function rememberFocus() {
+  /** @type {Element[]} */
+  const outwards = [];
+  for (let at = document.activeElement; at && at !== document.body; at = at.parentElement) outwards.push(at);
+  return () => {
+    if (outwards.length === 0 || document.activeElement?.closest("main, header, dialog[open]")) return;
+    const [same, ...around] = outwards.map((element) => (element.isConnected ? element : null));
+    const nearest = same ?? around.map((one) => one?.querySelector("a, button, [tabindex]")).find(Boolean);
+    if (nearest instanceof HTMLElement) nearest.focus({ preventScroll: true });
+  };
+}
 
 /**
  * Changes only what differs, so that the selection, the focus and whatever has been unfolded stay.
  * @type {(id: string, children: Child[]) => void}
  */
-export const fill = (id, children) => updateChildren(part(id), make("div", ...children));
+export function fill(id, children) {
+  const restoreFocus = rememberFocus();
+  updateChildren(part(id), make("div", ...children));
+  restoreFocus();
+}
 
 /** @type {(parent: Node, wanted: Node) => void} */
 function updateChildren(parent, wanted) {
@@ -108,8 +144,17 @@ function update(node, wanted) {
     }
     return updateChildren(node, wanted);
   }
-  // New text would move an end of the selection, so that text waits.
-  const selection = getSelection();
-  const hasAnEnd = !selection?.isCollapsed && [selection?.anchorNode, selection?.focusNode].includes(node);
-  if (!hasAnEnd) node.nodeValue = wanted.nodeValue;
+  if (node instanceof Text) updateText(node, wanted.nodeValue ?? "");
+}
+
+/**
+ * Replaces only the part that differs, which keeps a selection around it.
+ * @type {(node: Text, wanted: string) => void}
+ */
+function updateText(node, wanted) {
+  const [old, shorter] = [node.data, Math.min(node.length, wanted.length)];
+  let [start, end] = [0, 0];
+  while (start < shorter && old[start] === wanted[start]) start++;
+  while (start + end < shorter && old.at(-1 - end) === wanted.at(-1 - end)) end++;
+  node.replaceData(start, old.length - start - end, wanted.slice(start, wanted.length - end));
 }

@@ -1,85 +1,81 @@
-// A job, wherever it is shown: its owner's colour, its heading, and what it has asked for.
+// A job, wherever it is shown: its heading, what it has asked for, and its time.
 
-/** @import {Job, JobRequest} from "./agent.js" */
+/** @import {Allocation, Work} from "./types.js" */
+import { dialogLink } from "./address.js";
 import { now } from "./agent.js";
-import { button, folded, make } from "./dom.js";
-import { duration, gpuCount, list, size } from "./words.js";
+import { folded, make } from "./dom.js";
+import { badgeOf } from "./owners.js";
+import { counted, duration, list, size } from "./words.js";
 
-/** Turning by this angle never comes back to a hue, and keeps any number of them far apart. */
-const GOLDEN_ANGLE = 137.508;
-const SHADES = 3;
-/** @type {Map<string?, number>} */
-const owners = new Map();
+/** @param {string} id */
+export const jobLink = (id) => dialogLink({ job: id }, make("span.id", id));
 
-/** @param {string?} owner */
-export const nameOf = (owner) => owner?.replace(/^(user|client):/, "") ?? "no owner";
-
-/** @type {(element: HTMLElement, owner: string?) => HTMLElement} */
-export function coloured(element, owner) {
-  const number = owners.get(owner) ?? owners.size;
-  owners.set(owner, number);
-  element.style.setProperty("--hue", ((260 + number * GOLDEN_ANGLE) % 360).toFixed(1));
-  element.style.setProperty("--shade", String(number % SHADES));
-  return element;
-}
-
-/** @param {string?} owner */
-export const badgeOf = (owner) => coloured(make("span.owner", nameOf(owner)), owner);
-
-/** @param {Job} job */
+/** @param {Work} job */
 export const labelsOf = ({ request }) =>
   Object.entries(request.labels ?? {})
     .map((pair) => pair.join("="))
     .join(" ");
 
 /**
- * Its owner, name, id and labels, and the way to its details.
- * @param {Job} job
+ * Its owner, and its name and id as the way to its details.
+ * @param {Work} job
  */
-export function headingOf(job) {
+export function headingOf(job, id = job.id) {
   const [{ name }, labels] = [job.request, labelsOf(job)];
-  const details = button("Details", "job", job.id, { class: "small", "aria-label": `Details of ${job.id}` });
-  return [
-    make(
-      "div.job",
-      badgeOf(job.owner),
-      " ",
-      name && make("span.name", `${name} `),
-      make("span.id", job.id),
-      " ",
-      details,
-    ),
-    labels && folded("labels.muted", labels),
-  ];
+  const details = dialogLink({ job: id }, name && make("span.name", name), name && " ", make("span.id", id));
+  return [make("div.job", badgeOf(job.owner), " ", details), labels && folded("labels.muted", labels)];
 }
 
-/** @param {JobRequest} request */
-export const wants = ({ gpu_count, gpu_ids, model, min_gpu_memory_mib, share_mib, preemptible }) =>
-  list([
-    gpu_ids ? `GPU ${gpu_ids.join(", ")}` : gpuCount(gpu_count ?? 0),
+/**
+ * Its CPUs and its main memory. An array has them only in its request.
+ * @param {Work} job
+ */
+export function amountsOf(job) {
+  const [cpus, memory] = [job.cpus ?? job.request.cpus, job.memory_mib ?? job.request.memory_mib];
+  return list([cpus && counted(cpus, "CPU"), memory && `${size(memory)} of memory`]);
+}
+
+/** @param {Work} job */
+export function wants(job) {
+  const { gpu_count, gpu_ids, model, min_gpu_memory_mib, share_mib, preemptible } = job.request;
+  return list([
+    gpu_ids ? `GPU ${gpu_ids.join(", ")}` : counted(gpu_count ?? 0, "GPU"),
     model,
     min_gpu_memory_mib && `at least ${size(min_gpu_memory_mib)}`,
     share_mib && `${size(share_mib)} share`,
+    amountsOf(job),
     preemptible && "preemptible",
   ]);
+}
 
 /**
- * How long a running job has run, and what ends it. A lease is renewed, so it is no time left.
- * @param {Job} job
+ * When a running job is ended, by its time limit or by a drain. A lease is renewed, so it is no such end.
+ * @type {(attempt: Allocation) => {at: number, isDrain: boolean}?}
  */
-export function timingOf({ state, request, granted_at, created_at, time_limit_seconds: limit }) {
-  const age = now() - Date.parse(granted_at ?? created_at);
-  if (state === "releasing") return `for ${duration(age)} · ending`;
+export function deadlineOf({ granted_at, time_limit_seconds: limit, drain_at, kill_at }) {
+  const own = kill_at ? Date.parse(kill_at) : granted_at && limit ? Date.parse(granted_at) + limit * 1000 : Infinity;
+  const at = Math.min(own, drain_at ? Date.parse(drain_at) : Infinity);
+  return at === Infinity ? null : { at, isDrain: at < own };
+}
+
+/**
+ * How long a running job has run, and what ends it.
+ * @param {Allocation} attempt
+ */
+export function timingOf(attempt) {
+  const { state, request, granted_at, created_at } = attempt;
+  const [age, end] = [`for ${duration(now() - Date.parse(granted_at ?? created_at))}`, deadlineOf(attempt)];
+  if (state === "releasing") return `${age} · ending`;
   return list([
-    `for ${duration(age)}`,
-    limit && `${duration(limit * 1000 - age)} left`,
+    age,
+    end && `${duration(end.at - now())} left${end.isDrain ? " until a drain" : ""}`,
     request.lease_seconds && `lease of ${duration(request.lease_seconds * 1000)}`,
   ]);
 }
 
-/** @param {Job} job */
-export function endingOf({ release_detail, exit_code }) {
-  if (release_detail) return release_detail;
-  if (exit_code === null) return "It has ended.";
-  return exit_code === 0 ? "It finished with exit code 0." : `It failed with exit code ${exit_code}.`;
-}
+/** @param {string} moment */
+export const ago = (moment) => `${duration(now() - Date.parse(moment))} ago`;
+
+/** @param {Allocation} attempt */
+export const runTimeOf = ({ granted_at: start, released_at: end }) =>
+  start && duration((end ? Date.parse(end) : now()) - Date.parse(start));

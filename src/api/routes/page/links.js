@@ -1,8 +1,10 @@
 // How well each pair of GPUs is linked.
 
-/** @import {Gpu, State} from "./agent.js" */
+/** @import {Gpu, Host, Link} from "./types.js" */
+import { links as known } from "./agent.js";
 import { fill, make, set } from "./dom.js";
 import { MANY } from "./gpus.js";
+import { ranges } from "./words.js";
 
 /** The least score of each kind of link, best first. */
 const KINDS = /** @type {const} */ ([
@@ -13,18 +15,33 @@ const KINDS = /** @type {const} */ ([
   [1, "across sockets"],
 ]);
 
-/** @type {State["links"] | undefined} */
+/** @param {number} score */
+const kindOf = (score) => KINDS.findIndex(([least]) => score >= least);
+
+/**
+ * A line for each kind of link that one GPU has.
+ * @type {(gpu: Gpu, gpus: Gpu[]) => string[]}
+ */
+export function linksOf({ id }, gpus) {
+  const own = (known.value ?? []).filter(({ a, b }) => a === id || b === id);
+  const kinds = new Map(own.map(({ a, b, score }) => [a === id ? b : a, kindOf(score)]));
+  return KINDS.flatMap(([, name], kind) => {
+    const indexes = gpus.filter((other) => kinds.get(other.id) === kind).map((other) => other.index);
+    return indexes.length > 0 ? `${name}: ${indexes.length > 1 ? "GPUs" : "GPU"} ${ranges(indexes)}` : [];
+  });
+}
+
+/** @type {Link[] | undefined} */
 let drawn;
 
-/** @param {State} state */
-export function drawLinks({ gpus, links }) {
+/** @param {Host} host */
+export function drawLinks({ gpus }) {
+  const links = known.value;
   // There can be thousands, and they seldom change.
-  if (links === drawn) return;
+  if (!links || links === drawn) return;
   drawn = links;
   if (links.length === 0) return fill("links", [make("p.muted", "No link between these GPUs is known.")]);
   const scores = new Map(links.flatMap(({ a, b, score }) => [`${a} ${b}`, `${b} ${a}`].map((pair) => [pair, score])));
-  /** @type {(score: number) => number} */
-  const kindOf = (score) => KINDS.findIndex(([least]) => score >= least);
   /** @type {(a: Gpu, b: Gpu) => HTMLElement} */
   const cell = (a, b) => {
     const score = scores.get(`${a.id} ${b.id}`);
@@ -41,5 +58,6 @@ export function drawLinks({ gpus, links }) {
   const present = KINDS.flatMap(([, name], kind) =>
     links.some(({ score }) => kindOf(score) === kind) ? make("li", make(`i.link-${kind}`), name) : [],
   );
+  set(matrix, { role: "img", "aria-label": "The links as a grid. Each GPU's details list its own." });
   fill("links", [matrix, make("ul.legend", ...present)]);
 }

@@ -1,89 +1,115 @@
-// Keeps the page connected, takes the reader's choices, and draws what has changed.
+// Keeps the page's answers fresh, draws them, and marks what is out of date.
 
-/** @import {State} from "./agent.js" */
-import { choices, follow, pause, pollSoon, Unauthenticated } from "./agent.js";
-import { drawDetails } from "./details.js";
+import { choose, chosen } from "./address.js";
+import { gpuHistory, host, job, jobs, lastHolders, links, members, now, queue, usage } from "./agent.js";
+import { drawDialog } from "./dialog.js";
 import { fill, make, part } from "./dom.js";
+import { SILENT, Unauthenticated, UPDATING } from "./feed.js";
 import { drawGpus } from "./gpus.js";
+import { drawJobList } from "./job-list.js";
 import { drawLinks } from "./links.js";
 import { askForToken, signOut, token } from "./login.js";
 import { drawNode, titleOf } from "./node.js";
 import { drawQueue, drawReservations } from "./queue.js";
-import { drawEnded, drawTimeline } from "./timeline.js";
+import { drawTimeline } from "./timeline.js";
 import { drawUsage } from "./usage.js";
+import { time } from "./words.js";
 
-const RETRY_MS = 1000;
-/** A burst of events is drawn once. */
-const SETTLE_MS = 100;
-const SECTIONS = [
-  drawNode,
-  drawGpus,
-  drawQueue,
-  drawReservations,
-  drawLinks,
-  drawTimeline,
-  drawEnded,
-  drawUsage,
-  drawDetails,
-];
-
-/** @type {State | undefined} */
-let latest;
-let isDue = false;
-
-/** @param {State} state */
-function changed(state) {
-  latest = state;
-  showConnection(true);
-  if (!isDue) setTimeout(draw, SETTLE_MS);
-  isDue = true;
-}
-
-function draw() {
-  isDue = false;
-  if (!latest || !part("board")) return;
-  [part("board").hidden, part("sign-out").hidden] = [false, !token()];
-  for (const section of SECTIONS) section(latest);
-}
-
-/** @param {boolean} isLive */
-function showConnection(isLive) {
-  if (!part("board")) return;
-  const away = latest ? "stale: the agent does not answer" : "the agent does not answer";
-  fill("connection", [isLive ? make("span.good", "live") : make("span.bad", away)]);
-  part("board").classList.toggle("stale", !isLive);
-  if (latest) document.title = `${isLive ? "" : "Stale: "}${titleOf(latest)}`;
-}
-
-/** @param {Partial<typeof choices>} chosen */
-function choose(chosen) {
-  Object.assign(choices, chosen);
-  draw();
-  pollSoon();
-}
-
-document.addEventListener("click", ({ target }) => {
-  const { choice, value } = /** @type {Element} */ (target).closest("button")?.dataset ?? {};
-  // The dialog shows one job or one GPU.
-  if (choice) choose({ ...(choice === "gpu" && { job: "" }), [choice]: value });
+const TICK_MS = 500;
+/** Answers that come together are drawn once. */
+const SETTLE_MS = 30;
+/** A pause in typing starts a search. */
+const TYPING_MS = 200;
+/** The parts of the page, by their ids: what draws each, and the answers that it shows. */
+const SECTIONS = Object.entries({
+  "node-section": { draw: drawNode, feeds: [host] },
+  "gpus-section": { draw: drawGpus, feeds: [host] },
+  "queue-section": { draw: drawQueue, feeds: [queue] },
+  "reservations-section": { draw: drawReservations, feeds: [host] },
+  "jobs-section": { draw: drawJobList, feeds: [jobs] },
+  "timeline-section": { draw: drawTimeline, feeds: [gpuHistory] },
+  "usage-section": { draw: drawUsage, feeds: [usage] },
+  "links-section": { draw: drawLinks, feeds: [links] },
+  details: { draw: drawDialog, feeds: [host, job, members, lastHolders] },
 });
-part("details").addEventListener("close", () => choose({ job: "", gpu: "" }));
-part("close").addEventListener("click", () => choose({ job: "", gpu: "" }));
-part("sign-out").addEventListener("click", signOut);
-part("login").addEventListener("submit", (event) => event.preventDefault());
+const FEEDS = new Set(SECTIONS.flatMap(([, { feeds }]) => [...feeds]));
 
-for (;;) {
-  const session = new AbortController();
-  document.addEventListener("visibilitychange", () => session.abort(), { signal: session.signal });
-  const listener = { changed, silent: () => showConnection(false) };
-  const error = await follow(token(), session.signal, listener).catch((error) => error);
-  const hasFailed = error && !session.signal.aborted;
-  session.abort();
-  if (error instanceof Unauthenticated) {
-    fill("connection", []);
-    await askForToken(latest !== undefined);
-  } else {
-    if (hasFailed) showConnection(false);
-    await pause(RETRY_MS);
+let isDrawingDue = false;
+let isAskingForToken = false;
+
+function refresh() {
+  if (isAskingForToken || !part("board")) return;
+  // A hidden tab needs only its title. The others wait until it is known that no token is lacking.
+  for (const feed of document.hidden || !host.value ? [host] : FEEDS) feed.refresh().then(onAnswer, onError);
+  markDoubts();
+}
+
+/** @param {boolean} hasNews */
+function onAnswer(hasNews) {
+  if (!hasNews || isDrawingDue) return;
+  isDrawingDue = true;
+  setTimeout(update, SETTLE_MS);
+}
+
+/** @param {unknown} error */
+async function onError(error) {
+  if (!(error instanceof Unauthenticated)) throw error;
+  if (isAskingForToken) return;
+  isAskingForToken = true;
+  fill("connection", []);
+  await askForToken(host.value !== undefined);
+  isAskingForToken = false;
+  refresh();
+}
+
+function update() {
+  isDrawingDue = false;
+  if (host.value && part("board")) {
+    [part("board").hidden, part("skip").hidden, part("sign-out").hidden] = [false, false, !token()];
+    for (const [, { draw }] of SECTIONS) draw(host.value);
+  }
+  refresh();
+}
+
+function markDoubts() {
+  const since = host.doubt === SILENT ? `. This is from ${time(now())}` : "";
+  const away = host.value ? host.doubt + since : host.doubt.replace("stale: ", "");
+  fill("connection", [away ? make(`span.${away === UPDATING ? "quiet" : "bad"}`, away) : make("span.good", "live")]);
+  if (!host.value) return;
+  document.title = `${host.doubt ? "Stale: " : ""}${titleOf(host.value)}`;
+  for (const [id, { feeds }] of SECTIONS) {
+    const doubt = [host, ...feeds].map((feed) => feed.doubt).find(Boolean) ?? "";
+    part(id).classList.toggle("stale", doubt !== "");
+    const note = part(id).querySelector(".doubt");
+    if (note && note.textContent !== doubt) note.textContent = doubt;
   }
 }
+
+const search = /** @type {HTMLInputElement} */ (part("search"));
+let typing = 0;
+
+function onAddress() {
+  if (search.value !== chosen().search) search.value = chosen().search;
+  update();
+}
+
+search.addEventListener("input", () => {
+  clearTimeout(typing);
+  // One search is one step of Back, however many keys it takes.
+  const start = () => choose({ search: search.value, before: "" }, chosen().search ? "replaceState" : "pushState");
+  typing = setTimeout(start, TYPING_MS);
+});
+part("skip").addEventListener("click", (event) => {
+  const section = /** @type {Element} */ (event.target).getAttribute("href");
+  if (!section) return;
+  event.preventDefault();
+  const heading = /** @type {HTMLElement} */ (document.querySelector(`${section} h2`));
+  heading.focus();
+  heading.scrollIntoView();
+});
+part("sign-out").addEventListener("click", signOut);
+part("login").addEventListener("submit", (event) => event.preventDefault());
+addEventListener("hashchange", onAddress);
+document.addEventListener("visibilitychange", refresh);
+setInterval(refresh, TICK_MS);
+onAddress();

@@ -1,51 +1,60 @@
 // The jobs that wait, and the reservations.
 
-/** @import {Job, Reservation, State} from "./agent.js" */
-import { choices, now, QUEUE_PAGE } from "./agent.js";
-import { button, fill, folded, make, part, row, table } from "./dom.js";
+/** @import {Allocation, Host, Reservation} from "./types.js" */
+import { button, chosen } from "./address.js";
+import { now, PAGE_ROWS, queue, whole } from "./agent.js";
+import { fill, folded, make, part, row, table } from "./dom.js";
+import { whomOf } from "./gpus.js";
 import { headingOf, wants } from "./jobs.js";
-import { duration, sentence, time } from "./words.js";
+import { progressOf } from "./marks.js";
+import { reasonOf, startOf } from "./summary.js";
+import { duration, ranges, time } from "./words.js";
 
-/** @param {State} state */
-export function drawQueue({ queue: { first, waiting } }) {
+export function drawQueue() {
+  if (!queue.value) return;
+  const [{ first, waiting, arrays = [] }, offset] = [queue.value, whole(chosen().queue)];
   if (waiting === 0) return fill("queue", [make("p.muted", "No job is waiting.")]);
-  const [offset, shown] = [Number(choices.offset), first.map((job) => job.queue_position)];
-  /** @type {(text: string, to: number) => HTMLElement} */
-  const turn = (text, to) =>
-    button(text, "offset", to, { "data-key": text, ...((to < 0 || to >= waiting) && { disabled: "" }) });
+  /** @param {Allocation} job */
+  const waitingRow = (job) => {
+    const array = arrays.find(({ next }) => next === job.id);
+    return row(
+      array?.id ?? job.id,
+      String(job.queue_position),
+      [...headingOf(job, array?.id), array && progressOf(array.members)],
+      array ? `${array.members.states.queued ?? 1} × ${wants(job)}` : wants(job),
+      [folded("why", reasonOf(job)), make("p.start.muted", startOf(job))],
+      duration(now() - Date.parse(job.created_at)),
+    );
+  };
+  const [rows, hasMore] = [first.slice(0, PAGE_ROWS).map(waitingRow), first.length > PAGE_ROWS];
   const pages = make(
     "div.pages",
-    turn("Previous", offset - QUEUE_PAGE),
-    make("span.muted", shown.length > 0 && `${shown[0]} to ${shown.at(-1)} of ${waiting}`),
-    turn("Next", offset + QUEUE_PAGE),
+    button("Previous", offset > 0 && { queue: offset > PAGE_ROWS ? String(offset - PAGE_ROWS) : "" }),
+    make("span.muted", `${waiting} wait in all`),
+    button("Next", hasMore && { queue: String(offset + PAGE_ROWS) }),
   );
-  fill("queue", [table(["#", "Job", "Wants", "Why it waits"], first.map(waitingRow)), waiting > QUEUE_PAGE && pages]);
+  fill("queue", [
+    rows.length > 0
+      ? table(["#", "Job", "Wants", "Why it waits", "Waited"], rows)
+      : make("p.muted", "The queue ends before this page."),
+    (offset > 0 || hasMore) && pages,
+  ]);
 }
 
-/** @param {Job} job */
-function waitingRow(job) {
-  const waited = make("p.muted", `Has waited ${duration(now() - Date.parse(job.created_at))}.`);
-  const why = [folded("why", sentence(job.waiting?.detail ?? "It is starting")), make("p.start", startOf(job))];
-  return row(job.id, String(job.queue_position), headingOf(job), wants(job.request), [...why, waited]);
-}
-
-/** @param {Job} job */
-export const startOf = ({ estimated_start: at }) =>
-  at ? `Starts by ${time(at)} (in ${duration(Date.parse(at) - now())}), going by the time limits.` : "";
-
-/** @param {State} state */
+/** @param {Host} host */
 export function drawReservations({ reservations, gpus }) {
   /** @param {Reservation} reservation */
-  const reservationRow = ({ id, gpu_ids, from, until, users, groups, reason, in_the_way }) => {
-    const indexes = gpus.filter((gpu) => gpu_ids.includes(gpu.id)).map((gpu) => gpu.index);
-    const whom = [...users, ...groups.map((group) => `the group ${group}`)].join(", ") || "maintenance";
+  const reservationRow = (reservation) => {
+    const { id, gpu_ids, from, until, reason, in_the_way } = reservation;
     const late = in_the_way.length > 0 && folded("late.muted", `May still run then: ${in_the_way.join(", ")}`);
-    const when = `${Date.parse(from) <= now() ? "Now" : time(from)} until ${time(until)}`;
-    return row(id, [make("span.id", id), reason && folded("why.muted", reason)], indexes.join(", "), whom, [
-      when,
-      late,
-    ]);
+    return row(
+      id,
+      [make("span.id", id), reason && folded("why.muted", reason)],
+      ranges(gpus.filter((gpu) => gpu_ids.includes(gpu.id)).map((gpu) => gpu.index)),
+      whomOf(reservation),
+      [`${Date.parse(from) <= now() ? "Now" : time(from)} until ${time(until)}`, late],
+    );
   };
-  part("reserved").hidden = reservations.length === 0;
+  part("reservations-section").hidden = reservations.length === 0;
   fill("reservations", [table(["Reservation", "GPUs", "For", "When"], reservations.map(reservationRow))]);
 }

@@ -1,123 +1,81 @@
-// The past: who had which GPU over the last day at most, and how the last jobs ended.
+// Who had which GPU over the last day at most.
 
-/** @import {Gpu, Job, State} from "./agent.js" */
-import { choices, MOST_ENDED, now } from "./agent.js";
-import { button, fill, folded, make, row, set, table } from "./dom.js";
+/** @import {Host, Stretch} from "./types.js" */
+/** @import {Child} from "./dom.js" */
+import { chosen, switches } from "./address.js";
+import { gpuHistory, HISTORY_MINUTES } from "./agent.js";
+import { fill, make, set } from "./dom.js";
 import { openerOf } from "./gpus.js";
-import { badgeOf, coloured, endingOf, headingOf, nameOf } from "./jobs.js";
-import { duration, time } from "./words.js";
+import { badgeOf, coloured, nameOf } from "./owners.js";
+import { gpuTime, timeOfDay } from "./words.js";
 
-/** @typedef {{job: Job, began: number, ended: number}} Run */
+const PERIODS = Object.fromEntries(
+  HISTORY_MINUTES.map((minutes) => [minutes < 60 ? `${minutes} min` : `${minutes / 60} h`, String(minutes)]),
+);
+/** A bar has its owner's name if it is wider than this part of the period, and no more than two lie above each other. */
+const NAMED_PART = 0.04;
 
-const MINUTE = 60000;
-const PERIODS = [15, 60, 360, 1440];
-const LAST_ENDED = 10;
-const clock = new Intl.DateTimeFormat([], { hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
-
-/**
- * The jobs that have had a GPU, by their start.
- * @type {(state: State) => Run[]}
- */
-function runsOf({ running, ended }) {
-  const started = [...ended, ...running.values()].filter((job) => job.granted_at && job.gpus.length > 0);
-  const runs = started.map((job) => ({
-    job,
-    began: Date.parse(job.granted_at ?? ""),
-    ended: job.released_at ? Date.parse(job.released_at) : now(),
-  }));
-  return runs.sort((a, b) => a.began - b.began);
-}
-
-/** @type {(runs: Run[], gpu: Gpu) => Run[]} */
-const on = (runs, { id }) => runs.filter(({ job }) => job.gpus.some((gpu) => gpu.id === id));
-
-/** @param {State} state */
-export function drawTimeline(state) {
-  const [end, day] = [now(), Math.max(...PERIODS)];
-  const all = runsOf(state).filter(({ ended }) => ended > end - day * MINUTE);
-  // Until the reader chooses, it is the shortest period that shows all of the last day.
-  const showsAll = PERIODS.find((minutes) => all.every(({ began }) => began > end - minutes * MINUTE));
-  const minutes = Number(choices.minutes) || showsAll || day;
+/** @param {Host} host */
+export function drawTimeline({ gpus }) {
+  const history = gpuHistory.value;
   fill(
     "history-periods",
-    PERIODS.map((one) =>
-      button(one < 60 ? `${one} min` : `${one / 60} h`, "minutes", one, { "aria-pressed": String(one === minutes) }),
-    ),
+    switches(PERIODS, String(history?.minutes ?? chosen().minutes), (minutes) => ({ minutes })),
   );
-  const period = minutes * MINUTE;
-  const runs = all.filter(({ ended }) => ended > end - period);
-  if (runs.length === 0) return fill("timeline", [make("p.muted", "Nobody had a GPU in this period.")]);
+  if (!history) return;
+  if (history.gpus.length === 0) return fill("timeline", [make("p.muted", "Nobody had a GPU in this period.")]);
 
-  /** @type {(at: number) => number} */
-  const percent = (at) => Math.round(Math.max(0, Math.min(1, (end - at) / period)) * 1000) / 10;
-  const rows = state.gpus.map((gpu) =>
-    make("div.row", openerOf(gpu), make("div.track", ...bars(on(runs, gpu), percent))),
+  const [since, until] = [history.since, history.until].map(Date.parse);
+  /** @type {(label: Child, stretches: Stretch[]) => HTMLElement} */
+  const rowOf = (label, stretches) => {
+    const seconds = stretches.flatMap(({ owners }) => owners).reduce((sum, one) => sum + one.gpu_seconds, 0);
+    const percent = Math.round((100 * seconds * 1000) / (until - since));
+    const track = make("div.track", ...stretches.flatMap((stretch) => bars(stretch, since, until)));
+    return make("div.row", label, track, make("span.value.muted", seconds > 0 && `${percent || "<1"}%`));
+  };
+  // The tiles have the same links, so the keyboard can pass these by.
+  const rows = gpus.map((gpu) =>
+    rowOf(set(openerOf(gpu), { tabindex: "-1" }), history.gpus.find(({ id }) => id === gpu.id)?.stretches ?? []),
   );
-  const ticks = [3, 2, 1].map((n) => make("span", clock.format(end - (period * n) / 3)));
-  const axis = make("div.axis.row.muted", make("span"), make("div", ...ticks, make("span", "now")));
-  const owners = [...new Set(runs.map(({ job }) => job.owner))];
-  const legend = make("ul.legend", ...owners.map((owner) => make("li", badgeOf(owner))));
-  const isCut = state.ended.length >= MOST_ENDED && Date.parse(state.ended[0].released_at ?? "") > end - period;
-  const cut = isCut ? ` Of the jobs that have ended, only the last ${MOST_ENDED} are shown.` : "";
-  fill("timeline", [...rows, axis, legend, make("p.muted", `Choose a GPU for a list of its jobs.${cut}`)]);
+  const gone = history.gpus.filter(({ id }) => !gpus.some((gpu) => gpu.id === id));
+  rows.push(...gone.map(({ stretches }) => rowOf(make("span", "Other"), stretches)));
+  const ticks = [0, 1, 2].map((third) => make("span", timeOfDay(since + ((until - since) * third) / 3)));
+  const axis = make(
+    "div.axis.row.muted",
+    make("span"),
+    make("div", ...ticks, make("span", "now")),
+    make("span.value", "held"),
+  );
+  const owners = history.gpus.flatMap(({ stretches }) =>
+    stretches.flatMap((one) => one.owners.map(({ owner }) => owner)),
+  );
+  const legend = make("ul.legend", ...[...new Set(owners)].sort().map((owner) => make("li", badgeOf(owner))));
+  fill("timeline", [...rows, axis, legend]);
 }
 
 /**
- * The bars of one GPU. Shares that overlap in time lie in lanes, one below the other.
- * @param {Run[]} runs
- * @param {(at: number) => number} percent How far a moment is from the right edge.
+ * One bar for each owner, one below the other. Together they are as high as the track, however small the shares are.
+ * @type {(stretch: Stretch, since: number, until: number) => HTMLElement[]}
  */
-function bars(runs, percent) {
-  /** @type {number[]} */
-  const laneEnds = [];
-  const lanes = runs.map(({ job, began, ended }) => {
-    if (!job.request.share_mib) return null;
-    const free = laneEnds.findIndex((end) => end <= began);
-    const lane = free < 0 ? laneEnds.length : free;
-    laneEnds[lane] = ended;
-    return lane;
-  });
-  return runs.map(({ job, began, ended }, n) => {
-    const [lane, width] = [lanes[n], percent(began) - percent(ended)];
-    const isThin = lane !== null && laneEnds.length > 1;
-    const text = `${nameOf(job.owner)}: ${job.request.name ?? job.id}`;
-    const bar = coloured(make("div.bar", !isThin && width > 4 && make("span", text)), job.owner);
-    Object.assign(bar.style, { right: `${percent(ended)}%`, width: `${width.toFixed(1)}%` });
-    if (isThin)
-      Object.assign(bar.style, { top: `${(100 * lane) / laneEnds.length}%`, height: `${100 / laneEnds.length}%` });
-    const length = job.released_at ? `for ${duration(ended - began)}` : "until now";
+function bars({ owners, ...stretch }, since, until) {
+  const [began, ended] = [stretch.from, stretch.until].map(Date.parse);
+  const width = (ended - began) / (until - since);
+  /** @param {number} part */
+  const percent = (part) => `${(100 * part).toFixed(2)}%`;
+  return owners.map(({ owner, gpu_seconds }, lane) => {
+    const bar = coloured(
+      make("div.bar", owners.length <= 2 && width > NAMED_PART && make("span", nameOf(owner))),
+      owner,
+    );
+    Object.assign(bar.style, {
+      right: percent((until - ended) / (until - since)),
+      width: percent(width),
+      top: percent(lane / owners.length),
+      height: percent(1 / owners.length),
+    });
     return set(bar, {
-      title: `${job.id} of ${nameOf(job.owner)}, from ${clock.format(began)} ${length}`,
-      "data-key": job.id,
+      title: `${nameOf(owner)}: ${gpuTime(gpu_seconds)} of GPU time from ${timeOfDay(began)} to ${timeOfDay(ended)}`,
+      "data-key": `${stretch.from} ${owner}`,
     });
   });
-}
-
-/**
- * One GPU's jobs as a table.
- * @type {(state: State, gpu: Gpu) => HTMLElement}
- */
-export function historyOf(state, gpu) {
-  const rows = on(runsOf(state), gpu).map(({ job, began, ended }) =>
-    row(
-      job.id,
-      headingOf(job),
-      time(began),
-      duration(ended - began),
-      job.released_at ? endingOf(job) : "It is running.",
-    ),
-  );
-  return rows.length > 0
-    ? table(["Job", "Started", "Ran for", "How it ended"], rows.reverse())
-    : make("p.muted", "None.");
-}
-
-/** @param {State} state */
-export function drawEnded({ ended }) {
-  const rows = ended
-    .slice(-LAST_ENDED)
-    .map((job) => row(job.id, headingOf(job), time(job.released_at ?? 0), folded("why", endingOf(job))));
-  fill("ended", [
-    rows.length > 0 ? table(["Job", "Ended", "How"], rows.reverse()) : make("p.muted", "No job has ended yet."),
-  ]);
 }

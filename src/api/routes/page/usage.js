@@ -1,22 +1,20 @@
 // Who has had how much GPU time, and how much of that was idle.
 
-/** @import {State} from "./agent.js" */
-import { choices } from "./agent.js";
-import { button, fill, make, row, table } from "./dom.js";
-import { meterOf } from "./gpus.js";
-import { badgeOf } from "./jobs.js";
+import { switches } from "./address.js";
+import { usage as sums, usageDays } from "./agent.js";
+import { fill, make, meter, row, table } from "./dom.js";
+import { badgeOf } from "./owners.js";
 import { energy, gpuTime } from "./words.js";
 
-const PERIODS = { Day: "1", Week: "7", "30 days": "30", Year: "365", All: "" };
+const PERIODS = { Day: "1", Week: "7", "30 days": "30", Year: "365", All: "all" };
 
-/** @param {State} state */
-export function drawUsage({ usage }) {
+export function drawUsage() {
   fill(
     "usage-periods",
-    Object.entries(PERIODS).map(([name, days]) =>
-      button(name, "days", days, { "aria-pressed": String(days === choices.days) }),
-    ),
+    switches(PERIODS, usageDays(), (days) => ({ days })),
   );
+  const usage = sums.value;
+  if (!usage) return;
   if (usage.length === 0) return fill("usage", [make("p.muted", "Nobody had a GPU in this period.")]);
   const total = usage.reduce((sum, one) => sum + one.gpu_seconds, 0) || 1;
   const rows = usage.map(({ key, gpu_seconds: held, idle_gpu_seconds: idle, energy_joules: joules, jobs }, place) =>
@@ -24,7 +22,7 @@ export function drawUsage({ usage }) {
       key ?? "",
       String(place + 1),
       badgeOf(key),
-      [`${gpuTime(held)} (${Math.round((100 * held) / total)}%)`, meterOf(held / total)],
+      [`${gpuTime(held)} (${Math.round((100 * held) / total)}%)`, meter(held / total)],
       idle === null ? "unknown" : `${gpuTime(idle)} (${Math.round((100 * idle) / (held || 1))}%)`,
       joules === null ? "unknown" : energy(joules),
       String(jobs),

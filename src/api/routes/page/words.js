@@ -1,6 +1,9 @@
-// Amounts as people write them.
+// Amounts and times as people write them.
 
-const dates = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
+/** @type {Intl.DateTimeFormatOptions} */
+const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23", timeZoneName: "short" };
+const clocks = new Intl.DateTimeFormat([], CLOCK);
+const dates = new Intl.DateTimeFormat([], { ...CLOCK, year: "numeric", month: "short", day: "numeric" });
 
 /** @param {number} ms */
 export function duration(ms) {
@@ -27,16 +30,52 @@ export const energy = (joules) =>
   joules < 3600000 ? `${(joules / 3600).toFixed(1)} Wh` : `${(joules / 3600000).toFixed(1)} kWh`;
 
 /**
- * In the reader's time zone.
+ * In the reader's time zone, which it names. Today's date is left out.
  * @param {string | number} moment
  */
-export const time = (moment) => dates.format(new Date(moment));
+export function time(moment) {
+  const date = new Date(moment);
+  return (date.toDateString() === new Date().toDateString() ? clocks : dates).format(date);
+}
 
-/** @param {number} count */
-export const gpuCount = (count) => `${count} ${count === 1 ? "GPU" : "GPUs"}`;
+/** @param {number} moment */
+export const timeOfDay = (moment) => clocks.format(moment);
+
+/**
+ * A sentence from the agent, which writes its times in UTC.
+ * @param {string} text
+ */
+export const localised = (text) =>
+  text.replace(/(\d{4}-\d\d-\d\d) (\d\d:\d\d:\d\d) UTC/g, (found, day, clock) => {
+    const moment = Date.parse(`${day}T${clock}Z`);
+    return Number.isNaN(moment) ? found : time(moment);
+  });
+
+/** @type {(count: number, thing: string) => string} */
+export const counted = (count, thing) => `${Number(count.toFixed(3))} ${thing}${count === 1 ? "" : "s"}`;
+
+/**
+ * As in `0-3, 6`.
+ * @param {number[]} rising
+ */
+export function ranges(rising) {
+  const starts = rising.filter((one, n) => rising[n - 1] !== one - 1);
+  const ends = rising.filter((one, n) => rising[n + 1] !== one + 1);
+  return starts.map((start, n) => (start === ends[n] ? start : `${start}-${ends[n]}`)).join(", ");
+}
+
+/**
+ * Quoted as a shell would need it.
+ * @param {string[]} command
+ */
+export const commandLine = (command) =>
+  command
+    .map((word) => (/^[\p{Alphabetic}\p{N}\-_./=:,+@%…]+$/u.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`))
+    .join(" ");
 
 /** @param {string} text */
-export const sentence = (text) => `${text.replace(/^it\b/, "It")}.`;
+export const sentence = (text) =>
+  `${text.replace(/^(it|its|the|a|only|with)\b(?= )/, (word) => word[0].toUpperCase() + word.slice(1))}.`;
 
 /** @param {(string | number | false | null | undefined)[]} parts */
 export const list = (parts) => parts.filter(Boolean).join(" · ");
