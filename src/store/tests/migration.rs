@@ -213,7 +213,11 @@ fn the_history_has_what_earlier_releases_stored() {
         first.connection.execute(insert, (ended, id, began, gpus)).unwrap();
     }
     let second = Earlier::new(2);
-    second.connection.execute_batch("DELETE FROM usage; DELETE FROM usage_by_hour").unwrap();
+    // The last release with format 2 had these tables, and the fixture is older.
+    let tables = "CREATE TABLE usage (ended INTEGER, id TEXT, began INTEGER, hold TEXT, PRIMARY KEY (ended, id));
+        CREATE TABLE usage_by_hour (began INTEGER, kind TEXT, hold TEXT, PRIMARY KEY (began, kind));
+        DELETE FROM hours";
+    second.connection.execute_batch(tables).unwrap();
     let hold =
         json!({"starts": 1, "owner": "user:ada", "groups": [], "labels": {}, "gpus": [["a", 0.5, [null, null]]]});
     second
