@@ -56,7 +56,7 @@ pub(super) async fn last_holders(call: Call, Segment(name): Segment<String>) -> 
 }
 
 fn stretch(model::Stretch { began, ended, owners }: model::Stretch) -> Stretch {
-    let owners = owners.into_iter().map(|(owner, seconds)| OwnerTime { owner, gpu_seconds: view::rounded(seconds) });
+    let owners = owners.into_iter().map(|(owner, seconds)| OwnerTime { owner, gpu_seconds: model::rounded(seconds) });
     Stretch { from: moment(began), until: moment(ended), owners: owners.collect() }
 }
 
