@@ -82,11 +82,39 @@ fn jobs_of_all_hosts_are_listed_in_the_order_of_their_submission() {
 }
 
 #[test]
+fn status_has_the_gpus_of_all_hosts_and_tells_two_of_one_name_apart() {
+    let (one, two, namesake) = (named("gpu-01"), named("gpu-02"), named("gpu-02"));
+    two.grant_gpus("busy", 8);
+    two.expect(202, "PUT", "/v1/allocations/waits", json!({"gpu_count": 1, "queue": true}));
+    let lab = Listed::new(&one, &[&socket(&one), &socket(&two), &one.dir.join("down.sock")]);
+    let (status, lines, said) = lab.table("status --all-hosts");
+    assert!(status == 0 && said.contains("down.sock is left out"), "{said}");
+    assert!(lines[0].starts_with("gpu-01: 8 of 8 GPUs free") && lines[1].ends_with(", 1 waiting"), "{lines:?}");
+    let count = |start: &str| lines.iter().filter(|line| line.starts_with(start)).count();
+    assert_eq!([count("HOST GPU"), count("gpu-01 "), count("gpu-02 "), count("gpu-02 7 in use busy")], [1, 8, 8, 1]);
+
+    let report = Listed::new(&one, &[&socket(&one), &socket(&two), &socket(&namesake)]).json("status --all-hosts");
+    assert_eq!(each(&report["hosts"], "/host"), json!(["gpu-01", socket(&two), socket(&namesake)]));
+    assert_eq!(each(&report["hosts"], "/node/available/gpus"), json!([8, 0, 8]));
+}
+
+#[test]
+fn watching_all_hosts_shows_one_go_and_come_back() {
+    let (one, mut two) = (named("gpu-01"), named("gpu-02"));
+    let lab = Listed::new(&one, &[&socket(&one), &socket(&two)]);
+    let (_, printed) = background(&one, lab.command("status --all-hosts --watch"));
+    eventually("both hosts", || printed().contains("gpu-02: 8 of 8"));
+    two.crash();
+    eventually("the host to be named", || printed().contains("api.sock is left out"));
+    two.start();
+    two.grant_gpus("job", 1);
+    eventually("its return", || printed().contains("gpu-02: 7 of 8"));
+}
+
+#[test]
 fn nodes_lists_the_earliest_start_first_and_says_why_a_host_has_none() {
-    let hosts = ["small", "endless", "late", "soon", "free"].map(named);
-    let [mut small, endless, late, soon, free] = hosts;
-    small.set(json!({"gpus": {"devices": ["195:0"]}})).lose_store();
-    small.start();
+    let ([endless, late, soon, free], mut small) = (["endless", "late", "soon", "free"].map(named), Host::mock());
+    small.set(json!({"node": {"name": "small"}, "gpus": {"devices": ["195:0"]}})).start();
     endless.grant_gpus("full", 8);
     late.grant("full", json!({"gpu_count": 8, "time_limit_seconds": 7200}));
     soon.grant("full", json!({"gpu_count": 8, "time_limit_seconds": 600}));
@@ -96,7 +124,8 @@ fn nodes_lists_the_earliest_start_first_and_says_why_a_host_has_none() {
     let (status, lines, _) = lab.table("nodes -g 4 --time 1h");
     let expected =
         ["free 8/8 now", "soon 0/8 by ", "late 0/8 by ", "endless 0/8 not known", "small 1/1 refused", "unreach"];
-    assert!(status == 0 && lines[1..].iter().zip(expected).all(|(line, words)| line.contains(words)), "{lines:#?}");
+    assert_eq!((status, lines.len()), (0, 7));
+    assert!(lines[1..].iter().zip(expected).all(|(line, words)| line.contains(words)), "{lines:#?}");
     let report = lab.json("nodes -g 4");
     assert_eq!(each(&report["nodes"], "/estimate/queue_position"), json!([null, 1, 1, 1, null, null]));
     assert!(report["nodes"][4]["refusal"]["detail"].is_string(), "{report}");
@@ -129,7 +158,7 @@ fn all_hosts_are_asked_before_any_has_answered() {
 fn a_list_that_is_missing_or_empty_is_an_error() {
     let host = Host::mock();
     let lab = Listed::new(&host, &[]);
-    for words in ["jobs --all-hosts", "usage --all-hosts", "nodes -g 1"] {
+    for words in ["jobs --all-hosts", "status --all-hosts", "usage --all-hosts", "nodes -g 1"] {
         let (status, _, said) = lab.table(words);
         assert!(status == 1 && said.contains("no hosts are listed"), "{said}");
         let said = lab.command(words).env("GPUFENCE_HOSTS", "/no/list").output().unwrap().stderr;

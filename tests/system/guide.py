@@ -13,7 +13,7 @@ PROJECT = Path(__file__).resolve().parents[2]
 # Runs a script as a user, and gives its status and all that it has printed.
 Shell = Callable[[str, str], tuple[int, str]]
 # These only look, so they are repeated until the jobs have got as far as the page says.
-LOOKS = re.compile(r"gpufence (jobs|show|status|logs|usage|exec)\b")
+LOOKS = re.compile(r"gpufence (jobs|show|status|logs|usage|nodes|exec)\b")
 VARYING = {
     r"-[0-9a-f]{10}\b": "-ID",
     r"\d{4}-\d\d-\d\d [\d:]+ UTC": "TIME",

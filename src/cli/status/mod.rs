@@ -1,9 +1,11 @@
 //! `status`: the GPUs, who holds them, and the queue.
 
+mod all_hosts;
 mod screen;
 mod view;
 
 use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,6 +14,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::connect::{Connection, through_restarts, when_ready};
+use super::hosts::AllHosts;
 use super::{jobs, output};
 use crate::client::{self, Client};
 use crate::wire::{Allocation, AllocationFilter, Gpu, Node, Queue, Reservation};
@@ -27,6 +30,8 @@ pub(super) struct Status {
     /// Print long ids and names in full, even beyond 80 columns
     #[arg(long)]
     wide: bool,
+    #[command(flatten)]
+    hosts: AllHosts,
 }
 
 #[derive(Serialize)]
@@ -40,13 +45,17 @@ struct Report {
 }
 
 impl Status {
-    pub(super) fn execute(self, connection: &Connection) -> Result<()> {
+    pub(super) fn execute(self, connection: &Connection) -> Result<ExitCode> {
+        if let Some(hosts) = self.hosts.hosts(connection)? {
+            return all_hosts::execute(&self, hosts, connection.json);
+        }
         let client = connection.client()?;
         let mut report = when_ready(|| fetch(&client, connection.json))?;
         loop {
-            if connection.json { output::json(&report) } else { self.show(&report) }?;
+            let draw = |screen: &mut Screen| view::draw(screen, &report, Timestamp::now());
+            if connection.json { output::json(&report) } else { self.show(COLUMNS, draw) }?;
             if !self.watch {
-                return Ok(());
+                return Ok(ExitCode::SUCCESS);
             }
             std::thread::sleep(Duration::from_secs(1));
             report = fetch(&client, connection.json).or_else(|error| {
@@ -56,9 +65,9 @@ impl Status {
         }
     }
 
-    fn show(&self, report: &Report) -> Result<()> {
-        let mut screen = Screen::new(if self.wide { usize::MAX } else { COLUMNS }, output::has_colour());
-        view::draw(&mut screen, report, Timestamp::now());
+    fn show(&self, columns: usize, draw: impl FnOnce(&mut Screen)) -> Result<()> {
+        let mut screen = Screen::new(if self.wide { usize::MAX } else { columns }, output::has_colour());
+        draw(&mut screen);
         let text = match (self.watch, io::stdout().is_terminal()) {
             (false, _) => screen.text,
             (true, false) => screen.text + "\n",
