@@ -224,6 +224,8 @@ impl Host {
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(BIN);
         command.args(args).env("GPUFENCE_AGENT", self.dir.join("api.sock")).env("LC_ALL", "C");
+        // The developer's own hosts are not to be asked.
+        command.env("GPUFENCE_HOSTS", "/dev/null");
         command
     }
 
