@@ -103,33 +103,35 @@ impl Agent {
         for other in request.dependencies_mut() {
             *other = self.resolve(other.clone()).await?;
         }
-        let launch = match launch {
-            Some(launch) => {
-                let mut order = launch_order(launch, caller.owner.uid()).await?;
-                self.add_login(Arc::make_mut(&mut order.launch), caller, order.uid).await?;
-                Some(order)
-            }
-            None => None,
-        };
-        let command =
-            launch.as_ref().map(|order| &order.launch.command).or(command.as_ref()).map(|words| shortened(words));
         // A pid of 0 is that of a caller in a pid namespace that the agent cannot see into.
         let from = caller.pid.filter(|pid| caller.role == Role::User && *pid != 0);
-        let (agent, pids, tie) = (self.clone(), request.pids.clone(), request.tied_to_pid);
-        let names_none = from.is_none() && pids.is_empty() && tie.is_none();
-        let find = move || {
-            Ok(NamedProcesses {
-                caller_cgroups: from
-                    .map(|pid| agent.fence.cgroups_of(pid).map_err(failed))
-                    .transpose()?
-                    .unwrap_or_default(),
-                members: pids.into_iter().map(|pid| agent.candidate(pid)).collect::<Result<_, _>>()?,
-                tie: tie.map(|pid| agent.candidate(pid)).transpose()?,
-            })
+        let (agent, caller, pids, tie) = (self.clone(), caller.clone(), request.pids.clone(), request.tied_to_pid);
+        let reads_nothing = launch.is_none() && from.is_none() && pids.is_empty() && tie.is_none();
+        let read_host = move || {
+            let mut launch = launch.map(|launch| launch_order(launch, caller.owner.uid())).transpose()?;
+            if let Some(order) = &mut launch {
+                agent.add_login(Arc::make_mut(&mut order.launch), &caller, order.uid)?;
+            }
+            Ok::<_, Refusal>((launch, agent.named_processes(from, pids, tie)))
         };
-        let processes = if names_none { find() } else { blocking(find).await };
+        let (launch, processes) = if reads_nothing { read_host()? } else { blocking(read_host).await? };
+        let command =
+            launch.as_ref().map(|order| &order.launch.command).or(command.as_ref()).map(|words| shortened(words));
         let gpu_names = request.gpu_ids.as_ref().map(|names| names.iter().map(|name| gpu_name(name)).collect());
         Ok(NewRequest { request, indexes: None, command, launch, gpu_names, processes })
+    }
+
+    fn named_processes(
+        &self,
+        caller: Option<u32>,
+        pids: Vec<u32>,
+        tie: Option<u32>,
+    ) -> Result<NamedProcesses, Refusal> {
+        Ok(NamedProcesses {
+            caller_cgroups: caller.map_or(Ok(Vec::new()), |pid| self.fence.cgroups_of(pid)).map_err(failed)?,
+            members: pids.into_iter().map(|pid| self.candidate(pid)).collect::<Result<_, _>>()?,
+            tie: tie.map(|pid| self.candidate(pid)).transpose()?,
+        })
     }
 
     /// With a `grace`, ends its processes. Waits for the release timeout at most.
@@ -195,7 +197,7 @@ impl Agent {
     pub(crate) async fn launch(&self, caller: Caller, id: AllocationId, launch: Launch) -> Result<Made, Refusal> {
         caller.may_launch(self.snapshot().node.settings())?;
         launch.check()?;
-        let order = launch_order(launch, None).await?;
+        let order = blocking(move || launch_order(launch, None)).await?;
         let _room = self.claim_room(&id, Some(&order)).await?;
         self.call(caller, id, Command::Launch(order)).await
     }
@@ -251,13 +253,13 @@ impl Agent {
 }
 
 /// A launch that names no user is for the local caller with `own_uid`.
-async fn launch_order(launch: Launch, own_uid: Option<u32>) -> Result<LaunchOrder, Refusal> {
+fn launch_order(launch: Launch, own_uid: Option<u32>) -> Result<LaunchOrder, Refusal> {
     let name = match (launch.user.is_empty(), own_uid) {
         (false, _) => launch.user.clone(),
         (true, Some(uid)) => uid.to_string(),
         (true, None) => return Err(Code::InvalidRequest.because("the launch needs a user")),
     };
-    let uid = blocking(move || users::find_user(&name)).await?.uid.as_raw();
+    let uid = users::find_user(&name)?.uid.as_raw();
     Ok(LaunchOrder { digest: launch.digest(), launch: Arc::new(launch), uid })
 }
 

@@ -4,23 +4,24 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::Fence;
 use super::layer::{get, unless_gone};
+use super::{Fence, Location};
 use crate::model::{Cgroup, CgroupLimits};
 
 /// v1 shows "no limit" on memory as a number just below 2⁶³.
 const UNLIMITED: u64 = 1 << 62;
 
-impl Fence {
-    /// The tightest limits on the cgroups of a process, in all hierarchies.
-    pub(crate) fn limits_of(&self, pid: u32) -> Result<CgroupLimits> {
-        limits_on(&self.mounts.locate(pid)?.folders())
+impl Location<'_> {
+    /// The tightest limits on these cgroups.
+    pub(crate) fn limits(&self) -> Result<CgroupLimits> {
+        limits_on(self.with_controllers(&["pids", "memory"]))
     }
+}
 
-    /// The same for cgroups that a process has left. They may have gone since, and those above them still count.
+impl Fence {
+    /// The tightest limits on cgroups that a process has left. They may have gone since, and those above them still count.
     pub(crate) fn limits_at(&self, folders: &[PathBuf]) -> Result<CgroupLimits> {
-        let nearest = folders.iter().filter_map(|folder| folder.ancestors().find(|it| it.exists()));
-        limits_on(&Vec::from_iter(nearest.map(Path::to_owned)))
+        limits_on(folders.iter().filter_map(|folder| folder.ancestors().find(|it| it.exists())))
     }
 
     /// Makes sure that an allocation has no more than these.
@@ -29,18 +30,20 @@ impl Fence {
     }
 }
 
-fn limits_on(folders: &[PathBuf]) -> Result<CgroupLimits> {
+/// The cgroups above them count too.
+fn limits_on<'a>(folders: impl Iterator<Item = &'a Path>) -> Result<CgroupLimits> {
+    let is_cgroup = |folder: &&Path| folder.join("cgroup.procs").exists();
+    let cgroups = Vec::from_iter(folders.flat_map(|folder| folder.ancestors().take_while(is_cgroup)));
     Ok(CgroupLimits {
-        tasks: tightest(folders, &["pids.max"])?,
-        memory_bytes: tightest(folders, &["memory.max", "memory.limit_in_bytes"])?,
+        tasks: tightest(&cgroups, &["pids.max"])?,
+        memory_bytes: tightest(&cgroups, &["memory.max", "memory.limit_in_bytes"])?,
     })
 }
 
-/// The smallest number in the files of these names, in the cgroups and all above them.
-fn tightest(folders: &[PathBuf], names: &[&str]) -> Result<Option<u64>> {
+/// The smallest number in the files of these names.
+fn tightest(cgroups: &[&Path], names: &[&str]) -> Result<Option<u64>> {
     let mut limits = Vec::new();
-    for cgroup in folders.iter().flat_map(|folder| folder.ancestors().take_while(|it| it.join("cgroup.procs").exists()))
-    {
+    for cgroup in cgroups {
         for name in names {
             limits.extend(read_limit(&cgroup.join(name))?);
         }

@@ -100,6 +100,13 @@ impl Location<'_> {
         self.found.iter().flat_map(|(_, folder)| folder).chain(&self.mock).cloned().collect()
     }
 
+    /// Those in the hierarchies that may have one of these controllers.
+    pub(super) fn with_controllers(&self, names: &[&str]) -> impl Iterator<Item = &Path> {
+        let may_have =
+            move |mount: &Mount| mount.version == CgroupVersion::V2 || names.iter().any(|name| mount.has(name));
+        self.found.iter().filter(move |(mount, _)| may_have(mount)).filter_map(|(_, folder)| folder.as_deref())
+    }
+
     /// Notes where the process is, so that it can be put back after joining `cgroup`.
     pub(crate) fn member(&self, cgroup: &Cgroup, process: ProcessId) -> Member {
         let homes = cgroup.folders().filter(|_| !cgroup.mock).filter_map(|folder| self.beside(folder));

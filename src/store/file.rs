@@ -62,6 +62,8 @@ fn connect(path: &Path, prepare: impl FnOnce(&mut Connection, u8) -> Result<()>)
     let mut connection = Connection::open(path)?;
     // Closing must not write to a file that is about to be set aside or refused.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    // Otherwise a statement that compares an indexed column with a parameter is compiled anew for each value.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     connection.busy_timeout(Duration::from_millis(250))?;
     let found = format(&connection, path)?;
     let verdict: String = connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;

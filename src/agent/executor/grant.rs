@@ -46,11 +46,7 @@ pub(super) fn join(agent: &Agent, Job { node, record, cgroup }: &Job, process: P
     }
     // A scheduler may gather processes that each had a limit of their own, and sets the limit of their sum itself.
     if record.command.is_some() || record.owner.as_ref().and_then(Owner::uid).is_some_and(|uid| uid != 0) {
-        agent
-            .fence
-            .limits_of(process.pid)
-            .and_then(|limits| agent.fence.keep_within(cgroup, limits))
-            .map_err(refusal)?;
+        location.limits().and_then(|limits| agent.fence.keep_within(cgroup, limits)).map_err(refusal)?;
     }
     agent.fence.join(cgroup, process).map_err(|error| {
         let _ = agent.fence.move_back(cgroup, &location.member(cgroup, process));
