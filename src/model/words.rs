@@ -29,7 +29,11 @@ pub(crate) fn controls_terminal(c: char) -> bool {
 
 /// Text with its control characters, and those that reorder it, spelled out.
 pub(crate) fn for_terminal(text: &str) -> String {
-    text.chars().map(|c| if controls_terminal(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if controls_terminal(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
+    }
+    safe
 }
 
 /// As in `300 MiB`, `1.5 GiB` or `80 GiB`.

@@ -30,6 +30,7 @@ const VERSION: &str = "22.05.8";
 const CLUSTER: &str = "gpufence";
 /// That of a job that names none.
 const DEFAULT_PARTITION: &str = "main";
+const LABEL_PREFIX: &str = "slurm.";
 
 /// Gives a client of the agent. It is called only by a command that needs one.
 pub(crate) type Connect<'a> = &'a dyn Fn() -> Result<Client>;
@@ -173,5 +174,5 @@ fn own_name() -> String {
 
 /// The key of the label in which a job keeps something of Slurm's.
 fn label_key(name: &str) -> String {
-    format!("slurm.{name}")
+    format!("{LABEL_PREFIX}{name}")
 }

@@ -1,12 +1,13 @@
 //! `scancel`: end jobs, or send them a signal.
 
 use std::process::ExitCode;
+use std::rc::Rc;
 
 use anyhow::{Result, bail, ensure};
 use nix::sys::signal::Signal;
 use nix::unistd::getuid;
 
-use super::listing::{JobName, JobState, Rows, Selection, all_jobs};
+use super::listing::{JobName, JobState, Rows, Selection};
 use super::options::Options;
 use super::{Connect, Program, hostlist, own_name};
 use crate::client::{Client, when_ready};
@@ -62,7 +63,11 @@ fn targets(
 ) -> Result<Vec<(String, AllocationId)>> {
     let mut jobs = Vec::new();
     if names.is_empty() {
-        jobs = all_jobs(&JobFilter { ended: Some(false), ..selection.filter() }, |page| client.jobs(page))?;
+        jobs = client
+            .all_jobs(&JobFilter { ended: Some(false), ..selection.filter() })?
+            .into_iter()
+            .map(Rc::unwrap_or_clone)
+            .collect();
     }
     for name in names {
         let found = name.jobs(client)?;

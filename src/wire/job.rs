@@ -216,29 +216,42 @@ pub struct Job {
     pub member_of: Option<Membership>,
 }
 
-/// What a job has asked for, beyond what an allocation can. Each field is as in the request for it.
+/// What a job has asked for, beyond what an allocation can. Each field is as in the request for it, and is left out
+/// if it has its default.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct JobTerms {
     /// It runs after these have ended in any way.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub after_any: Vec<AllocationId>,
     /// It runs after these have not succeeded.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub after_failed: Vec<AllocationId>,
     /// Each member runs after the member of these that has its index.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub after_each: Vec<AllocationId>,
     /// It does not start before this time.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub begin: Option<Timestamp>,
     /// What it gets before it is ended.
     pub signal: Option<EarlySignal>,
-    /// Null if it has the host's.
+    /// By default the host's.
     pub grace_seconds: Option<u32>,
     /// How often it may be queued again after its time limit.
+    #[serde(skip_serializing_if = "is_zero")]
     pub continuations: u32,
     /// How often it may be queued again after it has failed.
+    #[serde(skip_serializing_if = "is_zero")]
     pub retries: u32,
     /// What its command leaves behind is killed.
+    #[serde(skip_serializing_if = "Not::not")]
     pub ends_with_command: bool,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }
 
 /// How far the notice of a job's end has come.
@@ -294,6 +307,9 @@ pub struct Membership {
     /// The member's index.
     pub index: u32,
 }
+
+/// The header that repeats [`Jobs::next`], so that a client can ask for a page while it reads the one before.
+pub(crate) const NEXT_PAGE: &str = "gpufence-next";
 
 /// One page of jobs, or of an array's members.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]

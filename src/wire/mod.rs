@@ -26,6 +26,7 @@ pub(crate) use allocation::{Attach, Join, Signal};
 pub use event::{Drift, Event, Heartbeat, Reset};
 pub use history::{GpuHistory, History, OwnerTime, Stretch};
 pub use jiff::Timestamp;
+pub(crate) use job::NEXT_PAGE;
 pub use job::{
     ArrayRequest, ArraySummary, Cancel, Job, JobChange, JobFilter, JobRequest, JobSignal, JobTerms, Jobs, Membership,
     NoticeReport, NoticeState, Requeue,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::http::StatusCode;
+use axum::response::{AppendHeaders, IntoResponse, Response};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -15,7 +16,7 @@ use crate::api::extract::{
 use crate::api::view;
 use crate::model::{self, Phase, Refusal, check_priority, check_seconds};
 use crate::wire::{
-    AllocationId, Cancel, Job, JobChange, JobFilter, JobRequest, JobSignal, Jobs, Launch, Requeue, State,
+    AllocationId, Cancel, Job, JobChange, JobFilter, JobRequest, JobSignal, Jobs, Launch, NEXT_PAGE, Requeue, State,
 };
 
 const DEFAULT_LIMIT: usize = 100;
@@ -45,20 +46,20 @@ pub(super) async fn submit(
 /// List jobs
 ///
 /// An array is one entry. An allocation that is no attempt of a job, such as that of `gpufence run`, counts as a job.
-#[utoipa::path(get, path = "/v1/jobs", tag = "jobs", params(JobFilter), responses((status = 200, description = "One page of those that fit", body = Jobs)))]
-pub(super) async fn list_jobs(call: Call, Query(filter): Query<JobFilter>) -> Result<Json<Jobs>, Refusal> {
+#[utoipa::path(get, path = "/v1/jobs", tag = "jobs", params(JobFilter), responses((status = 200, description = "One page of those that fit", body = Jobs, headers(("Gpufence-Next" = u64, description = "The `next` of the body, unless that is null")))))]
+pub(super) async fn list_jobs(call: Call, Query(filter): Query<JobFilter>) -> Result<Response, Refusal> {
     let is_brief = filter.brief;
     let page = call.agent.jobs(selection(filter, &call.caller)?).await?;
     Ok(describe(call.caller, page, is_brief).await)
 }
 
 /// List an array's members
-#[utoipa::path(get, path = "/v1/jobs/{id}/members", tag = "jobs", params(("id" = AllocationId, Path), JobFilter), responses((status = 200, description = "One page of those that fit", body = Jobs)))]
+#[utoipa::path(get, path = "/v1/jobs/{id}/members", tag = "jobs", params(("id" = AllocationId, Path), JobFilter), responses((status = 200, description = "One page of those that fit", body = Jobs, headers(("Gpufence-Next" = u64, description = "The `next` of the body, unless that is null")))))]
 pub(super) async fn list_members(
     call: Call,
     Named(id): Named,
     Query(filter): Query<JobFilter>,
-) -> Result<Json<Jobs>, Refusal> {
+) -> Result<Response, Refusal> {
     let is_brief = filter.brief;
     let page = call.agent.members(&id, selection(filter, &call.caller)?).await?;
     Ok(describe(call.caller, page, is_brief).await)
@@ -206,9 +207,11 @@ async fn describe(
     caller: Caller,
     (snapshot, (found, next)): (Arc<Snapshot>, (Vec<Found>, Option<u64>)),
     is_brief: bool,
-) -> Json<Jobs> {
-    let shorten = move |job: Job| if is_brief { view::briefly(job) } else { job };
-    let jobs =
-        blocking(move || found.iter().map(|one| shorten(view::job_for(&caller, &snapshot, one))).collect()).await;
-    Json(Jobs { jobs, next })
+) -> Response {
+    let view = if is_brief { view::brief_job_for } else { view::job_for };
+    blocking(move || {
+        let jobs = found.iter().map(|one| view(&caller, &snapshot, one)).collect();
+        (AppendHeaders(next.map(|number| (NEXT_PAGE, number))), Json(Jobs { jobs, next })).into_response()
+    })
+    .await
 }

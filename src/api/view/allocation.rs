@@ -40,8 +40,7 @@ pub(crate) fn granted_allocation(snapshot: &Snapshot, record: &Record) -> wire::
 
 fn describe(snapshot: &Snapshot, record: &Record, state: State, is_own: bool) -> wire::Allocation {
     let (ending, attempt) = (record.ending().filter(|_| state != State::Queued), record.attempt.as_ref());
-    let forecast = (record.phase() == Phase::Queued).then(|| snapshot.forecast());
-    let starts = forecast.map(|forecast| forecast.starts(&snapshot.node, record)).unwrap_or_default();
+    let InQueue { queue_position, waiting, estimated_start, likely_start } = in_queue(snapshot, record, state, is_own);
     let cgroup = record.cgroup().filter(|_| state != State::Queued);
     let gpus = if cgroup.is_some() { record.gpus() } else { &[] };
     let is_granted = |device: &_| gpus.iter().any(|grant| grant.devices.contains(device));
@@ -52,19 +51,12 @@ fn describe(snapshot: &Snapshot, record: &Record, state: State, is_own: bool) ->
         owner: record.owner.as_ref().map(ToString::to_string),
         origin: record.origin,
         request: record.request_as_made().into(),
-        queue_position: (state == State::Queued).then(|| forecast.map_or(1, |it| it.position(&snapshot.node, record))),
-        waiting: match forecast {
-            Some(forecast) => Some(forecast.waiting(&snapshot.node, record, is_own)),
-            None if state != State::Queued => None,
-            None => Some(match record.ending().and_then(|ending| ending.fault.as_deref()) {
-                Some(fault) => wire::Waiting::for_host(fault, is_own),
-                None => wire::WaitReason::Gpus.because("its turn has come, and it is starting"),
-            }),
-        },
-        estimated_start: starts.latest,
-        likely_start: starts.likely,
+        queue_position,
+        waiting,
+        estimated_start,
+        likely_start,
         priority: record.priority,
-        cpus: Some(record.cpus()).filter(|cpus| *cpus > 0.0),
+        cpus: counted_cpus(record),
         memory_mib: record.request.memory_mib,
         extensions: record.extensions.iter().map(extension).collect(),
         time_limit_seconds: record.time_limit.map(|limit| limit.as_secs()),
@@ -114,6 +106,39 @@ fn describe(snapshot: &Snapshot, record: &Record, state: State, is_own: bool) ->
         retry_of: attempt.and_then(|attempt| attempt.previous.clone()),
         retried_as: attempt.and_then(|attempt| attempt.next.clone()),
     }
+}
+
+/// The fields of an allocation, and of its job, that only a queued one has.
+#[derive(Default)]
+pub(super) struct InQueue {
+    pub queue_position: Option<usize>,
+    pub waiting: Option<wire::Waiting>,
+    pub estimated_start: Option<wire::Timestamp>,
+    pub likely_start: Option<wire::Timestamp>,
+}
+
+pub(super) fn in_queue(snapshot: &Snapshot, record: &Record, state: State, is_own: bool) -> InQueue {
+    if record.phase() == Phase::Queued {
+        let outlook = snapshot.forecast().outlook(&snapshot.node, record, is_own);
+        return InQueue {
+            queue_position: Some(outlook.position),
+            waiting: Some(outlook.waiting),
+            estimated_start: outlook.starts.latest,
+            likely_start: outlook.starts.likely,
+        };
+    }
+    if state != State::Queued {
+        return InQueue::default();
+    }
+    let waiting = match record.ending().and_then(|ending| ending.fault.as_deref()) {
+        Some(fault) => wire::Waiting::for_host(fault, is_own),
+        None => wire::WaitReason::Gpus.because("its turn has come, and it is starting"),
+    };
+    InQueue { queue_position: Some(1), waiting: Some(waiting), ..InQueue::default() }
+}
+
+pub(super) fn counted_cpus(record: &Record) -> Option<f64> {
+    Some(record.cpus()).filter(|cpus| *cpus > 0.0)
 }
 
 fn extension(Extension { at, by, from, to }: &Extension) -> wire::Extension {

@@ -2,18 +2,29 @@
 
 use std::sync::Arc;
 
-use super::allocation::{allocation_for, may_see_command, state_of};
+use super::allocation::{allocation_for, counted_cpus, in_queue, may_see_command, state, state_of};
 use crate::agent::{Caller, Entry, Found, Snapshot};
-use crate::model::{Job, NoticeProgress, Phase};
+use crate::model::{Job, NoticeProgress, Phase, Record};
 use crate::wire;
 
 /// With what only its owner and admins may see.
-pub(in crate::api) fn job_for(caller: &Caller, snapshot: &Snapshot, Found { entry, attempts }: &Found) -> wire::Job {
+pub(in crate::api) fn job_for(caller: &Caller, snapshot: &Snapshot, found: &Found) -> wire::Job {
+    describe(caller, snapshot, found, &found.attempts)
+}
+
+/// Without an attempt that says no more than the job does.
+pub(in crate::api) fn brief_job_for(caller: &Caller, snapshot: &Snapshot, found: &Found) -> wire::Job {
+    let has_only_waited = matches!(&found.attempts[..], [only] if state(only) == wire::State::Queued);
+    describe(caller, snapshot, found, if has_only_waited { &[] } else { &found.attempts })
+}
+
+fn describe(caller: &Caller, snapshot: &Snapshot, found: &Found, listed: &[Arc<Record>]) -> wire::Job {
+    let (entry, last) = (&found.entry, found.attempts.last());
     let (node, record, end) = (&snapshot.node, entry.request_record(), entry.end());
     let is_requeued = matches!(entry, Entry::Member(job, index) if job.to_rerun.contains(index)) && end.is_none();
-    let found_last = attempts.last().filter(|_| !is_requeued);
+    let found_last = last.filter(|_| !is_requeued);
     let mut attempts: Vec<wire::Allocation> =
-        attempts.iter().map(|record| allocation_for(caller, snapshot, record)).collect();
+        listed.iter().map(|record| allocation_for(caller, snapshot, record)).collect();
     // One that had been left to the store before a requeue does not know of the next.
     for later in 1..attempts.len() {
         if attempts[later].retry_of.as_ref() == Some(&attempts[later - 1].id) {
@@ -21,7 +32,9 @@ pub(in crate::api) fn job_for(caller: &Caller, snapshot: &Snapshot, Found { entr
         }
     }
     let (terms, current) = (record.request.terms.clone(), found_last.map_or(record, |last| &**last));
-    let last = attempts.last();
+    let is_own = may_see_command(caller, record);
+    let queue_fields = |attempt: &Record| in_queue(snapshot, attempt, state(attempt), is_own);
+    let queued = last.map(|attempt| queue_fields(attempt)).unwrap_or_default();
     let mut job = wire::Job {
         id: entry.id(),
         number: entry.number(),
@@ -45,16 +58,16 @@ pub(in crate::api) fn job_for(caller: &Caller, snapshot: &Snapshot, Found { entr
         priority: current.priority,
         submitted: record.submitted().is_some(),
         notice: notice(entry),
-        command: record.command.clone().filter(|_| may_see_command(caller, record)),
+        command: record.command.clone().filter(|_| is_own),
         created_at: record.created_at,
         started_at: attempts.iter().find_map(|attempt| attempt.granted_at),
         ended_at: end.map(|end| end.at),
-        waiting: last.and_then(|attempt| attempt.waiting.clone()),
-        queue_position: last.and_then(|attempt| attempt.queue_position),
-        estimated_start: last.and_then(|attempt| attempt.estimated_start),
-        likely_start: last.and_then(|attempt| attempt.likely_start),
-        cpus: last.and_then(|attempt| attempt.cpus),
-        memory_mib: last.and_then(|attempt| attempt.memory_mib),
+        waiting: queued.waiting,
+        queue_position: queued.queue_position,
+        estimated_start: queued.estimated_start,
+        likely_start: queued.likely_start,
+        cpus: last.and_then(|attempt| counted_cpus(attempt)),
+        memory_mib: last.and_then(|attempt| attempt.request.memory_mib),
         attempts,
         array: None,
         member_of: None,
@@ -62,13 +75,12 @@ pub(in crate::api) fn job_for(caller: &Caller, snapshot: &Snapshot, Found { entr
     match entry {
         Entry::Array(array) => {
             job.started_at = array.started_at;
-            job.waiting =
-                next_in_line(snapshot, array).and_then(|next| allocation_for(caller, snapshot, &next).waiting);
+            job.waiting = next_in_line(snapshot, array).and_then(|next| queue_fields(&next).waiting);
             job.array = array_summary(snapshot, array);
         }
         Entry::Member(array, index) if array.is_array() => {
             if is_requeued {
-                job.waiting = allocation_for(caller, snapshot, &array.first_record(*index)).waiting;
+                job.waiting = queue_fields(&array.first_record(*index)).waiting;
             }
             job.member_of = Some(wire::Membership { id: array.id().clone(), number: array.number(), index: *index });
         }
@@ -89,14 +101,6 @@ pub(in crate::api) fn array_summary(snapshot: &Snapshot, job: &Arc<Job>) -> Opti
     })
 }
 
-/// Without an attempt that says no more than the job does.
-pub(in crate::api) fn briefly(mut job: wire::Job) -> wire::Job {
-    if matches!(&job.attempts[..], [only] if only.state == wire::State::Queued) {
-        job.attempts = Vec::new();
-    }
-    job
-}
-
 /// An array's is not its members'.
 fn notice(entry: &Entry) -> Option<wire::NoticeReport> {
     let job = match entry {
@@ -114,7 +118,7 @@ fn notice(entry: &Entry) -> Option<wire::NoticeReport> {
 }
 
 /// The queued member with the lowest index.
-fn next_in_line(snapshot: &Snapshot, array: &Job) -> Option<Arc<crate::model::Record>> {
+fn next_in_line(snapshot: &Snapshot, array: &Job) -> Option<Arc<Record>> {
     let unfinished = array.members.values().filter(|member| member.end.is_none());
     unfinished
         .filter_map(|member| snapshot.node.record(member.last_attempt()))

@@ -6,5 +6,5 @@ mod node;
 
 pub(crate) use allocation::granted_allocation;
 pub(super) use allocation::{allocation, allocation_for, state};
-pub(super) use job::{array_summary, briefly, job_for};
+pub(super) use job::{array_summary, brief_job_for, job_for};
 pub(super) use node::{gpu, gpus, links, node};

@@ -25,6 +25,18 @@ pub(crate) struct Forecast {
     positions: OnceLock<HashMap<u64, usize>>,
 }
 
+/// What is told of one queued allocation.
+pub(crate) struct Outlook {
+    /// It counts from 1.
+    pub position: usize,
+    pub waiting: Waiting,
+    /// The first hundred have them.
+    pub starts: Starts,
+}
+
+/// A queued record's entry. For an array's unopened member it is the next member's, and how far behind that it is.
+type InLine<'a> = Option<(&'a Entry, usize)>;
+
 /// When an allocation starts, if no new one goes before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Starts {
@@ -88,9 +100,16 @@ impl Forecast {
         self.positions.get_or_init(|| self.in_order(node).scan(1, next).collect());
     }
 
-    /// It counts from 1.
-    pub(crate) fn position(&self, node: &NodeState, record: &Record) -> usize {
-        let Some((Entry { job, place, .. }, behind)) = node.entry_of(record) else { return node.queue_length().max(1) };
+    /// `is_own` if the reader is its owner or an admin.
+    pub(crate) fn outlook(&self, node: &NodeState, record: &Record, is_own: bool) -> Outlook {
+        let entry = node.entry_of(record);
+        let position = self.position(node, entry);
+        let starts = self.starts(node, entry.filter(|_| record.blocker().is_none() && position <= ESTIMATED));
+        Outlook { position, waiting: self.waiting(node, record, entry, is_own), starts }
+    }
+
+    fn position(&self, node: &NodeState, entry: InLine<'_>) -> usize {
+        let Some((Entry { job, place, .. }, behind)) = entry else { return node.queue_length().max(1) };
         let known = self.positions.get().and_then(|positions| positions.get(&job.serial).copied());
         behind
             + known.unwrap_or_else(|| match place {
@@ -99,12 +118,11 @@ impl Forecast {
             })
     }
 
-    /// `is_own` if the reader is its owner or an admin.
-    pub(crate) fn waiting(&self, node: &NodeState, record: &Record, is_own: bool) -> Waiting {
+    fn waiting(&self, node: &NodeState, record: &Record, entry: InLine<'_>, is_own: bool) -> Waiting {
         if let Some(waiting) = node.jobs.explain(record, is_own) {
             return waiting;
         }
-        let found = node.entry_of(record).and_then(|(Entry { job, .. }, behind)| match self.plan.reason(job) {
+        let found = entry.and_then(|(Entry { job, .. }, behind)| match self.plan.reason(job) {
             None | Some(Reason::Gpus) if behind > 0 => Some((job, Reason::Order(job.serial))),
             reason => Some((job, reason?)),
         });
@@ -117,20 +135,15 @@ impl Forecast {
         }
     }
 
-    /// The first hundred have them.
-    pub(crate) fn starts(&self, node: &NodeState, record: &Record) -> Starts {
-        let entry = node.entry_of(record).filter(|_| record.blocker().is_none());
-        let Some((entry, behind)) = entry.filter(|_| self.position(node, record) <= ESTIMATED) else {
-            return Starts::default();
-        };
+    fn starts(&self, node: &NodeState, entry: InLine<'_>) -> Starts {
+        let Some((entry, behind)) = entry else { return Starts::default() };
         let all = self.starts.get_or_init(|| self.inputs.ask(node, None, |plan| plan.starts(&self.plan, ESTIMATED)));
         all.get(&entry.job.serial).and_then(|members| members.get(behind)).copied().unwrap_or_default().into()
     }
 }
 
 impl NodeState {
-    /// A queued record's entry. For an array's unopened member it is the next member's, and how far behind that it is.
-    fn entry_of(&self, record: &Record) -> Option<(&Entry, usize)> {
+    fn entry_of(&self, record: &Record) -> InLine<'_> {
         if let Some(entry) = self.schedule.entries.get(&record.id) {
             return Some((entry, 0));
         }

@@ -98,11 +98,15 @@ impl<T> Format<T> {
         let mut line = self.prefix.clone();
         for &Column { field, width, is_right_aligned, ref suffix } in &self.columns {
             let value = value(field);
-            line += &match (width, is_right_aligned) {
-                (0, _) => value,
-                (_, true) => format!("{value:>width$.width$}"),
-                (_, false) => format!("{value:width$.width$}"),
-            };
+            let shown = &value[..value.char_indices().nth(width).filter(|_| width > 0).map_or(value.len(), |it| it.0)];
+            let padding = std::iter::repeat_n(' ', width.saturating_sub(shown.chars().count()));
+            if is_right_aligned {
+                line.extend(padding);
+                line += shown;
+            } else {
+                line += shown;
+                line.extend(padding);
+            }
             line += suffix;
         }
         line
@@ -112,7 +116,7 @@ impl<T> Format<T> {
     pub(super) fn print(&self, options: &Options, items: impl Fn() -> Result<Vec<T>>) -> Result<ExitCode> {
         let interval = options.parse("iterate", values::positive)?;
         loop {
-            let (items, mut output) = (items()?, BufWriter::new(io::stdout().lock()));
+            let (items, mut output) = (items()?, BufWriter::with_capacity(64 << 10, io::stdout().lock()));
             if !options.has("noheader") {
                 if options.has("long") || interval.is_some() {
                     writeln!(output, "{}", values::banner())?;
@@ -123,7 +127,11 @@ impl<T> Format<T> {
                 writeln!(output, "{}", self.line(|field| for_terminal(&field.3(item))))?;
             }
             output.flush()?;
-            let Some(seconds) = interval else { return Ok(ExitCode::SUCCESS) };
+            let Some(seconds) = interval else {
+                // The process is about to end, which frees a long queue faster than dropping it does.
+                std::mem::forget(items);
+                return Ok(ExitCode::SUCCESS);
+            };
             writeln!(output)?;
             drop(output);
             std::thread::sleep(Duration::from_secs(seconds.into()));

@@ -8,13 +8,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::row::Row;
-use crate::client::{self, Client, when_ready};
+use crate::client::{Client, when_ready};
 use crate::model::member_id;
-use crate::wire::{AllocationId, Code, Indexes, Job, JobFilter, Jobs, State, Timestamp};
+use crate::wire::{AllocationId, Code, Indexes, Job, JobFilter, State, Timestamp};
 
 /// For so long Slurm's controller remembers a job that has ended: the default of `MinJobAge`.
 pub(in crate::slurm_commands) const RECENT: Duration = Duration::from_secs(300);
-const PAGE_SIZE: usize = 1000;
 
 /// As in `7`, `7_3`, `7_[1-4]` and `7.batch`.
 #[derive(Debug)]
@@ -77,22 +76,6 @@ fn find(client: &Client, id: &AllocationId) -> Result<Option<Job>> {
     }
 }
 
-/// The jobs of all pages.
-pub(in crate::slurm_commands) fn all_jobs(
-    filter: &JobFilter,
-    fetch: impl Fn(&JobFilter) -> Result<Jobs, client::Error>,
-) -> Result<Vec<Job>> {
-    let (mut filter, mut all) = (JobFilter { limit: Some(PAGE_SIZE), ..filter.clone() }, Vec::new());
-    loop {
-        let page = when_ready(|| fetch(&filter))?;
-        all.extend(page.jobs);
-        filter.after = page.next;
-        if filter.after.is_none() {
-            return Ok(all);
-        }
-    }
-}
-
 /// How to make rows of jobs.
 pub(in crate::slurm_commands) struct Rows<'a> {
     pub client: &'a Client,
@@ -110,21 +93,27 @@ impl Rows<'_> {
             brief: true,
             ..filter
         };
-        self.of(all_jobs(&filter, |page| self.client.jobs(page))?)
+        self.of_distinct(self.client.all_jobs(&filter)?)
     }
 
-    pub(in crate::slurm_commands) fn of(&self, jobs: Vec<Job>) -> Result<Vec<Row>> {
-        let (mut rows, mut seen) = (Vec::new(), BTreeSet::new());
+    /// A job may be there twice, and a member beside its array.
+    pub(in crate::slurm_commands) fn of(&self, mut jobs: Vec<Job>) -> Result<Vec<Row>> {
         let arrays = BTreeSet::from_iter(jobs.iter().filter(|job| job.array.is_some()).map(|job| job.number));
+        let mut seen = BTreeSet::new();
+        jobs.retain(|job| {
+            seen.insert(job.number) && job.member_of.as_ref().is_none_or(|it| !arrays.contains(&it.number))
+        });
+        self.of_distinct(jobs.into_iter().map(Rc::new).collect())
+    }
+
+    fn of_distinct(&self, jobs: Vec<Rc<Job>>) -> Result<Vec<Row>> {
+        let mut rows = Vec::with_capacity(jobs.len());
         for mut job in jobs {
-            if !seen.insert(job.number) || job.member_of.as_ref().is_some_and(|it| arrays.contains(&it.number)) {
-                continue;
-            }
+            self.complete_command(Rc::make_mut(&mut job));
             if job.array.is_some() {
                 rows.extend(self.of_array(job)?);
             } else {
-                self.complete_command(&mut job);
-                rows.push(Row::new(Rc::new(job), None));
+                rows.push(Row::new(job, None));
             }
         }
         rows.retain(|row| row.job.ended_at.is_none_or(|end| self.ended_since.is_some_and(|since| end >= since)));
@@ -141,8 +130,7 @@ impl Rows<'_> {
     }
 
     /// Of the members that wait and those that have ended, it reads the fewer, unless it has to show the latter.
-    fn of_array(&self, mut array: Job) -> Result<Vec<Row>> {
-        self.complete_command(&mut array);
+    fn of_array(&self, array: Rc<Job>) -> Result<Vec<Row>> {
         let summary = array.array.clone().context("it is no array")?;
         let count = |state: State| summary.states.get(&state).copied().unwrap_or(0);
         let in_state = |state: Option<State>, since: Option<Timestamp>| {
@@ -152,7 +140,7 @@ impl Rows<'_> {
                 ended: (state.is_none() && since.is_none()).then_some(false),
                 ..JobFilter::default()
             };
-            all_jobs(&filter, |page| self.client.members(&array.id, page))
+            self.client.all_members(&array.id, &filter)
         };
         let index_of = |job: &Job| job.member_of.as_ref().map_or(0, |it| it.index);
         let mut members = BTreeMap::new();
@@ -171,10 +159,10 @@ impl Rows<'_> {
         }
         members.retain(|index, _| !waiting.contains(index));
 
-        let (array, mut rows) = (Rc::new(array), Vec::new());
+        let mut rows = Vec::new();
         for mut member in members.into_values() {
-            member.command.clone_from(&array.command);
-            rows.push(Row::new(Rc::new(member), None));
+            Rc::make_mut(&mut member).command.clone_from(&array.command);
+            rows.push(Row::new(member, None));
         }
         let groups =
             if self.splits_arrays { waiting.into_iter().map(|index| [index].into()).collect() } else { vec![waiting] };

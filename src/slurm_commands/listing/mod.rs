@@ -9,7 +9,7 @@ mod select;
 mod sinfo;
 mod squeue;
 
-pub(super) use find::{JobName, RECENT, Rows, all_jobs};
+pub(super) use find::{JobName, RECENT, Rows};
 pub(super) use node::Node;
 pub(super) use row::{JobState, Row};
 pub(super) use sacct::sacct;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use nix::unistd::{Group, User};
 
 use crate::slurm_commands::start::{BatchScript, FileNames};
-use crate::slurm_commands::{DEFAULT_PARTITION, label_key, node_name, values};
+use crate::slurm_commands::{DEFAULT_PARTITION, LABEL_PREFIX, node_name, values};
 use crate::wire::{Allocation, Indexes, Job, Outcome, ReleaseReason, SignalName, State, Timestamp, WaitReason};
 
 /// Slurm has no negative priorities, and 0 is that of a held job.
@@ -74,7 +74,7 @@ pub(in crate::slurm_commands) struct Row {
     pub waiting: Option<Indexes>,
     /// It is one of those, written as any other member is.
     pub(super) is_split: bool,
-    pub(super) script: OnceCell<Option<BatchScript>>,
+    pub(super) script: OnceCell<Option<Box<BatchScript>>>,
 }
 
 impl Row {
@@ -132,7 +132,8 @@ impl Row {
 
     /// The value of an option that it was submitted with.
     pub(in crate::slurm_commands) fn option(&self, name: &str) -> Option<&str> {
-        self.job.request.labels.get(&label_key(name)).map(String::as_str)
+        let mut labels = self.job.request.labels.iter();
+        labels.find(|(key, _)| key.strip_prefix(LABEL_PREFIX) == Some(name)).map(|(_, value)| value.as_str())
     }
 
     pub(in crate::slurm_commands) fn option_or(&self, name: &str, otherwise: &str) -> String {
@@ -283,7 +284,7 @@ impl Row {
 
     /// Only its owner and administrators can know it.
     pub(in crate::slurm_commands) fn script(&self) -> Option<&BatchScript> {
-        self.script.get_or_init(|| BatchScript::of_command(self.job.command.as_ref()?)).as_ref()
+        self.script.get_or_init(|| BatchScript::of_command(self.job.command.as_ref()?).map(Box::new)).as_deref()
     }
 
     pub(in crate::slurm_commands) fn is_batch(&self) -> bool {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{SigSet, Signal};
 
-use super::listing::{JobName, all_jobs};
+use super::listing::JobName;
 use super::options::Options;
 use super::{Connect, Program, hostlist, label_key, node_name, print, start, values, version};
 use crate::client::{Client, through_restarts, when_ready};
@@ -64,7 +64,7 @@ fn named(word: &str, client: &Client) -> Result<Vec<Job>> {
         "job" | "jobid" => value.parse::<JobName>()?.jobs(client)?,
         "name" | "jobname" => {
             let filter = JobFilter { name: Some(value.into()), mine: true, ended: Some(false), ..JobFilter::default() };
-            all_jobs(&filter, |page| client.jobs(page))?
+            client.all_jobs(&filter)?.into_iter().map(std::rc::Rc::unwrap_or_clone).collect()
         }
         _ => bail!("{key:.40} does not name a job"),
     };

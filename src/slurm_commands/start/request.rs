@@ -16,8 +16,9 @@ const LOWEST_PRIORITY: i32 = -1000;
 /// Options that are honoured, and that a listing shows as they were given.
 const SHOWN: [&str; 6] = ["constraint", "dependency", "reservation", "cpus-per-task", "gpus-per-task", "no-requeue"];
 
+/// Ids that grow with time lie together in the agent's indexes, which makes a long queue much faster to go through.
 pub(super) fn new_id(program: Program) -> Result<AllocationId> {
-    Ok(format!("{}-{:012x}", program.name(), getrandom::u64()? >> 16).parse()?)
+    Ok(format!("{}-{:x}{:03x}", program.name(), Timestamp::now().as_microsecond(), getrandom::u32()? >> 20).parse()?)
 }
 
 /// `program` gives the job its name, unless an option does.

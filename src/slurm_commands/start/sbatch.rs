@@ -18,7 +18,6 @@ use super::terms::{self, Dependencies};
 use crate::client::{Client, through_restarts};
 use crate::model::outcome::is_failure;
 use crate::process::surroundings;
-use crate::slurm_commands::listing::all_jobs;
 use crate::slurm_commands::options::{Options, utf8};
 use crate::slurm_commands::{Connect, Program, own_name, print, values};
 use crate::wire::{ArrayRequest, Job, JobFilter, JobRequest, Launch, Script};
@@ -187,10 +186,10 @@ fn wait(mut job: Job, client: &Client) -> Result<ExitCode> {
         job = through_restarts(|| client.wait_for_job(&job.id, Duration::from_secs(60)))?;
     }
     let failed = JobFilter { failed: true, ..JobFilter::default() };
-    let jobs = if job.array.is_some() { all_jobs(&failed, |page| client.members(&job.id, page))? } else { vec![job] };
+    let jobs = if job.array.is_some() { client.all_members(&job.id, &failed)? } else { vec![job.into()] };
     let status = |job: &Job| {
         let has_exited = job.attempts.last().is_some_and(|attempt| attempt.signal.is_none());
         job.exit_code.filter(|_| has_exited).and_then(|code| u8::try_from(code).ok()).unwrap_or(1).max(1)
     };
-    Ok(jobs.iter().filter(|job| is_failure(job.outcome)).map(status).max().unwrap_or(0).into())
+    Ok(jobs.iter().filter(|job| is_failure(job.outcome)).map(|job| status(job)).max().unwrap_or(0).into())
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::client::{Client, when_ready};
-use crate::slurm_commands::listing::{JobName, all_jobs};
+use crate::slurm_commands::listing::JobName;
 use crate::slurm_commands::options::Options;
 use crate::slurm_commands::{Program, own_name, values};
 use crate::wire::{AllocationId, ArrayRequest, EarlySignal, JobFilter, Notice, Recipients};
@@ -33,7 +33,7 @@ impl Dependencies {
                 "singleton" => {
                     let filter =
                         JobFilter { mine: true, ended: Some(false), name: name.cloned(), ..JobFilter::default() };
-                    all.any.extend(all_jobs(&filter, |page| client.jobs(page))?.into_iter().map(|job| job.id));
+                    all.any.extend(client.all_jobs(&filter)?.iter().map(|job| job.id.clone()));
                     continue;
                 }
                 _ if kind.starts_with(|first: char| first.is_ascii_digit()) => (&mut all.any, item),

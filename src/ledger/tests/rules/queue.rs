@@ -22,13 +22,14 @@ impl World {
         let (node, record) = (self.ledger.node(), self.record(name));
         let forecast = Forecast::new(node, self.now);
         let start = forecast
-            .starts(node, record)
+            .outlook(node, record, true)
+            .starts
             .latest
             .map(|at| at.duration_since(self.now.wall).as_secs_f64().round() as i64);
-        let position = forecast.position(node, record);
+        let position = forecast.outlook(node, record, true).position;
         forecast.prepare_for_list(node);
-        assert_eq!(forecast.position(node, record), position);
-        (position, forecast.waiting(node, record, true).reason, start)
+        assert_eq!(forecast.outlook(node, record, true).position, position);
+        (position, forecast.outlook(node, record, true).waiting.reason, start)
     }
 
     fn reserve_gpus(&mut self, name: &str, count: u32, span: [u64; 2], uid: Option<u32>) -> Result<(), Code> {
@@ -173,7 +174,7 @@ fn a_job_that_a_lowered_limit_has_made_too_large_says_so() {
     assert_eq!(world.forecast("large").1, WaitReason::Withheld);
     world.limit(Policy { max_gpus: Some(1), ..world.limits.clone() });
     let waiting =
-        Forecast::new(world.ledger.node(), world.now).waiting(world.ledger.node(), world.record("large"), true);
+        Forecast::new(world.ledger.node(), world.now).outlook(world.ledger.node(), world.record("large"), true).waiting;
     assert!(waiting.reason == WaitReason::Limit && waiting.detail.contains("unless that limit is raised"));
 }
 
@@ -223,6 +224,7 @@ fn a_job_whose_gpu_has_been_taken_out_says_so() {
     world.poll();
     world.ask(root(), "job", Request { queue: true, ..named("1") }).unwrap();
     world.cordon(Some("1"), false);
-    let waiting = Forecast::new(world.ledger.node(), world.now).waiting(world.ledger.node(), world.record("job"), true);
+    let waiting =
+        Forecast::new(world.ledger.node(), world.now).outlook(world.ledger.node(), world.record("job"), true).waiting;
     assert!(waiting.detail.contains("GPU-1, which this host no longer has"), "{waiting:?}");
 }

@@ -59,7 +59,7 @@ impl Simulation {
             Vec::from_iter(list.iter().map(|it| &it.id)),
             waiting.keys()
         );
-        let positions = || Vec::from_iter(list.iter().map(|record| forecast.position(node, record)));
+        let positions = || Vec::from_iter(list.iter().map(|record| forecast.outlook(node, record, true).position));
         let alone = positions();
         forecast.prepare_for_list(node);
         let agree = alone.iter().copied().eq(1..=list.len()) && positions() == alone;

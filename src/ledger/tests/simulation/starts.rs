@@ -119,7 +119,7 @@ impl Calm {
             self.promises_kept += 1;
         }
         if let (None, Some(id)) = (&self.promise, node.schedule.pinned()) {
-            let latest = Forecast::new(node, now).starts(node, node.record(id).unwrap()).latest;
+            let latest = Forecast::new(node, now).outlook(node, node.record(id).unwrap(), true).starts.latest;
             self.promise = Some((id.clone(), latest.expect("a pinned job has a latest start")));
         }
         self.waiting = self.asked.keys().filter(|id| is_waiting(id)).cloned().collect();
