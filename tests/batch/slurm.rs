@@ -59,6 +59,17 @@ impl Cluster {
 }
 
 #[test]
+fn gpufences_own_commands_name_a_batch_script_and_lead_to_its_output() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let job = cluster.shell("printf '#!/bin/sh\\necho hello\\n' > job.sh; sbatch --parsable --wait -o my.out job.sh a");
+    let home = cluster.0.home.display();
+    let shown = cluster.0.alice(&["show", &job]);
+    assert!(shown.contains(&format!("Command     sbatch {home}/job.sh a\n")), "{shown}");
+    let printed = cluster.shell(&format!("$(realpath bin/sbatch) logs {job}"));
+    assert_eq!(printed, format!("The job's output is in {home}/my.out"));
+}
+
+#[test]
 fn each_job_and_its_ranks_can_open_only_the_jobs_gpus() {
     for mode in [Mode::V1, Mode::V2] {
         let Some(cluster) = Cluster::open(mode) else { continue };

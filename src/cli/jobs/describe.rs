@@ -10,6 +10,7 @@ use crate::cli::{output, times};
 use crate::client::Client;
 use crate::model::outcome::is_failure;
 use crate::model::words;
+use crate::slurm_commands::BatchScript;
 use crate::wire::{Allocation, ArraySummary, Indexes, Job, JobFilter, Outcome, State};
 
 /// Beyond this many members with one outcome, only their indexes are given.
@@ -138,5 +139,6 @@ pub(super) fn command_line(command: &[String]) -> String {
         |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./=:,+@%…".contains(c));
     let quote =
         |word: &String| if is_plain(word) { word.clone() } else { format!("'{}'", word.replace('\'', "'\\''")) };
-    command.iter().map(quote).collect::<Vec<_>>().join(" ")
+    let typed = BatchScript::of_command(command).map(|script| script.as_typed());
+    typed.as_deref().unwrap_or(command).iter().map(quote).collect::<Vec<_>>().join(" ")
 }

@@ -52,8 +52,13 @@ impl BatchScript {
     }
 
     /// The reverse of [`Self::command`]. `None` for any other command.
-    pub(in crate::slurm_commands) fn of_command(command: &[String]) -> Option<Self> {
+    pub(crate) fn of_command(command: &[String]) -> Option<Self> {
         command.get(1).filter(|word| *word == SUBCOMMAND).and_then(|_| Self::try_parse_from(&command[1..]).ok())
+    }
+
+    /// What its owner knows it by.
+    pub(crate) fn as_typed(&self) -> Vec<String> {
+        [&["sbatch".into()], &self.words[..]].concat()
     }
 
     /// It returns only if the script cannot be run.
