@@ -2,6 +2,7 @@
 
 use std::process::{Command, Stdio};
 
+use crate::commands::prints;
 use crate::lab::*;
 use crate::support::*;
 
@@ -23,7 +24,7 @@ struct Cluster(Lab);
 impl Cluster {
     fn open(mode: Mode) -> Option<Self> {
         let mut host = Host::real(mode)?;
-        host.set(json!({"node": {"cpus": 8}}));
+        host.set(json!({"node": {"cpus": 8, "labels": {"network": "infiniband"}}}));
         let lab = Lab::on(host);
         lab.alice(&["slurm-commands", "bin"]);
         for gpu in EIGHT {
@@ -213,6 +214,59 @@ fn a_bad_script_is_refused_with_the_cause_and_one_of_four_mebibytes_runs() {
     }
     let largest = r"(printf '#!/bin/sh\nwc -c < $0; exit\n'; yes) | head -c 4M | sbatch -Q -W -o out; cat out";
     assert_eq!(cluster.shell(largest), "4194304");
+}
+
+#[test]
+fn a_listing_has_each_job_of_several_pages_once() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let printed = cluster.shell(
+        r#"
+        job=$(sbatch --parsable -H -a 1-2100 --wrap true); scancel $job
+        until_true '! squeue -h | grep -q .'
+        sacct -XnP -j $job -o JobID | cut -d_ -f2"#,
+    );
+    assert_eq!(Vec::from_iter(printed.lines()), Vec::from_iter((1..=2100).map(|index| index.to_string())));
+}
+
+#[test]
+fn with_pty_the_first_rank_has_the_terminal() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let printed = cluster.shell(
+        r#"
+        echo 'test -t 0 -a -t 1 -a -t 2 && echo $SLURM_PROCID $CUDA_VISIBLE_DEVICES >> seen; exit 3' > rank.sh
+        script -qec 'srun -Q -n2 -G1 --pty bash rank.sh' /dev/null > /dev/null || echo status $?
+        cat seen"#,
+    );
+    assert_eq!(printed, "status 3\n0 0");
+}
+
+#[test]
+fn mail_is_sent_for_the_endings_that_were_asked_for() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let printed = cluster.shell(
+        r#"
+        printf '#!/bin/sh\necho "$3" $(grep -o "failed\\|succeeded" | head -1) >> %s/mails\n' "$PWD" > bin/sendmail
+        chmod +x bin/sendmail; touch mails
+        sbatch -Q -W --mail-type=FAIL --mail-user=unasked@example.org --wrap true
+        sbatch -Q -W --mail-type=FAIL --mail-user=ada@example.org --wrap false || true
+        sbatch -Q -W --mail-type=END --wrap true
+        until_true '[ $(wc -l < mails) -ge 2 ]'; sort mails"#,
+    );
+    assert_eq!(printed, "ada@example.org failed\nalice succeeded");
+}
+
+#[test]
+fn a_constraint_and_a_reservation_must_be_this_hosts() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    prints(&cluster.0, &["reserve", "deadline", "--gpu", "7", "--user", &ALICE.to_string(), "--for", "2h"]);
+    let printed = cluster.shell(
+        r#"
+        sbatch -Q -W -o out -G8 -t 5 -C 'ethernet|infiniband' --reservation deadline --wrap 'squeue -ho "%f %v"'; cat out
+        sbatch -C ethernet --wrap true || sbatch --reservation other --wrap true || squeue -h"#,
+    );
+    let [shown, feature, reservation] = Vec::from_iter(printed.lines())[..] else { panic!("{printed}") };
+    assert_eq!(shown, "ethernet|infiniband deadline");
+    assert!(feature.contains("Invalid feature") && reservation.contains("no such reservation"), "{printed}");
 }
 
 #[test]
