@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import socket
+import stat
 import subprocess
 import time
 from pathlib import Path
@@ -117,6 +118,21 @@ class Agent:
         with contextlib.suppress(Failed):
             wait_for("the GPUs", lambda: all(self.gpu(gpu)["available"] for gpu in self.free), seconds=10)
         return check(self)
+
+    def open_devices(self) -> set[str]:
+        """The character devices that the agent has open, as `major:minor`."""
+        assert self._process
+        devices = set()
+        for descriptor in Path(f"/proc/{self._process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                file = descriptor.stat()
+                if stat.S_ISCHR(file.st_mode):
+                    devices.add(f"{os.major(file.st_rdev)}:{os.minor(file.st_rdev)}")
+        return devices
+
+    def mapped_files(self) -> str:
+        assert self._process
+        return Path(f"/proc/{self._process.pid}/maps").read_text(errors="replace")
 
     def first_gpu(self) -> Any:
         expect(self.free, f"no GPU is free: {[gpu['withheld'] for gpu in self.gpus()]}")

@@ -17,6 +17,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
+import check_draining
 import check_fences
 import check_hardware
 import check_jobs
@@ -73,7 +74,7 @@ def run_checks(table: Table, host: Host) -> None:
         give_up("neither cgroup2 nor the devices controller of cgroup v1 is mounted")
     # The first version is the one that an installed agent would take.
     with Agent(host, next(iter(mounts)), "main") as agent:
-        table.run("", agent, {**check_hardware.CHECKS, **check_jobs.CHECKS})
+        table.run("", agent, {**check_hardware.CHECKS, **check_jobs.CHECKS, **check_draining.CHECKS})
     for version in ("v1", "v2"):
         if version not in mounts:
             table.not_shown(f"{version}: fences", "this cgroup version is not mounted")
