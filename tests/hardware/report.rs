@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::hosts::{assert_inventory, hosts};
+use crate::machine::fixture;
 use crate::*;
 
 fn write_report(host: &Host) -> PathBuf {
@@ -50,6 +51,18 @@ fn an_agent_finds_in_a_report_what_the_reporting_host_has() {
         };
         assert_eq!(seen(&copy), seen(&original), "{name}");
     }
+}
+
+/// The expected values are those of `nvidia-smi -q` on that host, which has 616 MiB reserved.
+#[test]
+fn a_real_h200_is_found_well_and_shares_out_what_its_driver_leaves() {
+    let mut host = Host::mock();
+    let command = serve_report(&mut host, &fixture("reports/h200.tar.gz"));
+    host.start_with(command);
+    let gpu = json!({"model": "NVIDIA H200", "memory_mib": 143_771, "devices": ["195:0"], "withheld": []});
+    assert_inventory(&host, "h200", &json!({"gpus": [gpu], "warnings": []}));
+    host.grant("most", json!({"gpu_count": 1, "share_mib": 143_771 - 616}));
+    host.refused("insufficient_gpus", "PUT", "/v1/allocations/more", json!({"gpu_count": 1, "share_mib": 2}));
 }
 
 #[test]
