@@ -156,7 +156,10 @@ class Hosts(unittest.TestCase):
         self.assertEqual(logins("gpu-02") - before, len(commands))
         self.fails(f"{THERE} wait $({THERE} submit -- sh -c 'exit 7')", "exit code 7", status=7)
         self.fails(f"{THERE} cordon 0", "ada")
-        self.assertRegex(ada(f"{THERE} events --after 1 | head -1").stdout, r"^\d+ reset")
+        with subprocess.Popen([*THERE.split(), "events", "--after=1"], stdout=subprocess.PIPE, **as_user()) as events:
+            first = events.stdout.readline()
+            events.terminate()
+        self.assertRegex(first, rb"^\d+ reset")
         self.assertNotIn("held", agents["gpu-01"].cli("jobs", "--all").stdout)
 
     def test_a_job_is_fenced_and_has_the_folder_the_variables_and_the_words_that_it_was_given(self):
