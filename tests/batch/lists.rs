@@ -83,8 +83,12 @@ fn status_sums_up_a_long_queue_and_gives_a_cordons_reason() {
     let host = serving(Host::mock());
     prints(&host, &["cordon", "0", "--reason", "fan"]);
     prints(&host, &["submit", "--gpu", "0", "--array", "1-50", "true"]);
+    for _ in 0..49 {
+        prints(&host, &["submit", "--gpu", "0", "true"]);
+    }
+    // The array is one of the 20 rows.
     let status = prints(&host, &["status", "--wide"]);
-    assert!(status.lines().count() < 45 && status.contains("and 30 more. In all 50 wait: 50 of "), "{status}");
+    assert!(status.lines().count() < 45 && status.contains("and 30 more. In all 99 wait: 99 of "), "{status}");
     assert!(
         status.lines().any(|line| line.starts_with("#1 waits") && line.ends_with("GPU 0 is cordoned: fan")),
         "{status}"

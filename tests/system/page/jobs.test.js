@@ -126,7 +126,19 @@ test("the dialog says what show says, and each outcome has a sign of its own", a
   await agent.cli("cancel", "withdrawn");
   for (const id of Object.keys(jobs)) await agent.ended(id);
   await agent.cli("requeue", "again", "--hold");
-  await agent.submit("untidy", [], `(${waits("done")}) & echo $! >child; exit 3`);
+  await agent.cli("slurm-commands", join(agent.folder, "bin"));
+  writeFileSync(join(agent.folder, "a b.sh"), "#!/bin/sh\ntrue\n");
+  const batch = [];
+  for (const [words, typed] of [
+    [["a b.sh", "--", "x"], /Command +sbatch '\S*a b\.sh' -- x\n/],
+    [["--wrap", "true"], /Command +sbatch\n/],
+  ]) {
+    const number = (await agent.run(join(agent.folder, "bin/sbatch"), "--parsable", ...words)).trim();
+    await agent.ended(number);
+    assert.match(await agent.cli("show", number), typed);
+    batch.push(number);
+  }
+  await agent.submit("untidy", [], `(${waits("done")}) & exit 3`);
   await eventually("its command to end", async () => /left processes behind/.test(await agent.cli("show", "untidy")));
 
   const page = await open(t, agent);
@@ -135,13 +147,14 @@ test("the dialog says what show says, and each outcome has a sign of its own", a
   await reads(page.locator("#jobs"), /retried ✓ ?succeeded attempt 2 .* crashed ✕ ?failed SIGSEGV/);
   const marks = new Set(await page.locator("#jobs .mark").allTextContents());
   assert.deepEqual([marks.size, new Set([...marks].map((mark) => mark[0])).size], [7, 7]);
-  for (const id of [...Object.keys(jobs), "untidy"]) {
+  for (const id of [...Object.keys(jobs), ...batch, "untidy"]) {
     const shown = await agent.cli("show", id);
     await page.goto(`${agent.url}#job=${id}`);
     await reads(page.locator("#details-title"), new RegExp(id));
-    assert.equal(await page.locator(".state .why").innerText(), shown.split("\n")[0].replace(id, "It"));
+    assert.equal(await page.locator(".state .why").innerText(), shown.split("\n")[0].replace(/^\S+( \(.*?\))?/, "It"));
     assert.equal(await page.locator("[data-key=Command] dd").innerText(), shown.match(/Command +(.*)/)[1]);
   }
+  await reads(page.locator(".state"), /^! ?left processes behind It keeps its GPUs/);
   await page.goto(`${agent.url}#job=again`);
   await reads(
     page.getByRole("dialog"),

@@ -55,11 +55,14 @@ export const jobs = new Feed(
   () => ({ search: chosen().search.trim(), show: chosen().show, after: whole(chosen().before) }),
   /** @returns {Promise<Jobs & {failures: Map<string, Job[]>}>} */
   async (get, { search, show, after }) => {
+    const asked = Date.now();
     /** @type {[Jobs, Job | null]} */
     const [page, exact] = await Promise.all([
       get("jobs", { ...FILTERS[show], search, after, newest_first: true, limit: PAGE_ROWS }),
       after || show ? null : find(get, search),
     ]);
+    // A search that fits few jobs has the agent read all that it keeps, so that is repeated less often.
+    jobs.pauseMs = Math.min(Math.max(OFTEN_MS, 5 * (Date.now() - asked)), 8 * OFTEN_MS);
     const found = exact ? [exact, ...page.jobs.filter(({ id }) => id !== exact.id)] : page.jobs;
     return { jobs: found, next: page.next, failures: await failedMembers(get, found) };
   },

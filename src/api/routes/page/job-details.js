@@ -16,15 +16,25 @@ export function jobDetails() {
   if (job === undefined) return [];
   if (job === null) return [make("p.muted", "The agent has no such job. It forgets one some time after its end.")];
   const last = job.attempts.at(-1);
-  const state = job.array
-    ? [progressOf(job.array), make("p.why", job.waiting && `Its next member waits. ${reasonOf(job)}`)]
-    : [make("p", markOf(job)), make("p.why", summaryOf(job)), make("p.start.muted", startOf(job))];
   return [
-    make("div.state", ...state),
+    make("div.state", ...stateLines(job)),
     advice(job),
     ...(job.array ? memberList() : []),
     ...(job.attempts.length > 1 ? attemptList(job.attempts) : []),
     factList({ ...requestFacts(job), ...timeFacts(job), ...(last && figures(last)) }),
+  ];
+}
+
+/** @param {Job} job */
+function stateLines(job) {
+  if (job.array) return [progressOf(job.array), make("p", job.waiting && `Its next member waits. ${reasonOf(job)}`)];
+  const last = job.attempts.at(-1);
+  return [
+    make("p", markOf(last?.state === "active" ? last : job)),
+    make("p.why", summaryOf(job)),
+    // The next attempt of a member has no record until its turn comes.
+    make("p", last?.state === "released" && reasonOf(job)),
+    make("p.start.muted", startOf(job)),
   ];
 }
 

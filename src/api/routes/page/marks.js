@@ -16,6 +16,7 @@ const MARKS = /** @type {Record<string, [sign: string, word: string, tone: strin
   cancelled: ["–", "cancelled", "quiet"],
   released: ["■", "ended", "quiet"],
   releasing: ["▼", "ending", "held"],
+  left_behind: ["!", "left processes behind", "notable"],
   active: ["►", "running", "held"],
   queued: ["○", "waiting", "quiet"],
 });
@@ -28,7 +29,8 @@ function mark(kind, count) {
 }
 
 /** @param {Work} job */
-export const markOf = ({ outcome, state }) => mark(outcome ?? state);
+export const markOf = ({ outcome, state, exit_code }) =>
+  mark(outcome ?? (state === "active" && exit_code !== null ? "left_behind" : state));
 
 /**
  * A bar, and the counts that it is made of.

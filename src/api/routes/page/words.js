@@ -65,13 +65,15 @@ export function ranges(rising) {
 }
 
 /**
- * Quoted as a shell would need it.
+ * Quoted as a shell would need it. A batch script is given as it was submitted.
  * @param {string[]} command
  */
-export const commandLine = (command) =>
-  command
-    .map((word) => (/^[\p{Alphabetic}\p{N}\-_./=:,+@%…]+$/u.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`))
-    .join(" ");
+export function commandLine(command) {
+  const script = command[1] === "slurm-script" && command.includes("--") && command.slice(command.indexOf("--") + 1);
+  const words = script ? ["sbatch", ...script.slice(script[0] === "(null)" ? 1 : 0)] : command;
+  const plain = /^[\p{Alphabetic}\p{N}\-_./=:,+@%…]+$/u;
+  return words.map((word) => (plain.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`)).join(" ");
+}
 
 /** @param {string} text */
 export const sentence = (text) =>
