@@ -89,6 +89,7 @@ fn status_sums_up_a_long_queue_and_gives_a_cordons_reason() {
     // The array is one of the 20 rows.
     let status = prints(&host, &["status", "--wide"]);
     assert!(status.lines().count() < 45 && status.contains("and 30 more. In all 99 wait: 99 of "), "{status}");
+    assert!(status.contains("50 × GPU 0") && status.contains("is an array: 50 queued"), "{status}");
     assert!(
         status.lines().any(|line| line.starts_with("#1 waits") && line.ends_with("GPU 0 is cordoned: fan")),
         "{status}"

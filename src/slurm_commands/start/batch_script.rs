@@ -58,7 +58,8 @@ impl BatchScript {
 
     /// What its owner knows it by.
     pub(crate) fn as_typed(&self) -> Vec<String> {
-        [&["sbatch".into()], &self.words[..]].concat()
+        let words = self.words.iter().skip_while(|word| *word == "(null)").cloned();
+        std::iter::once("sbatch".to_owned()).chain(words).collect()
     }
 
     /// It returns only if the script cannot be run.

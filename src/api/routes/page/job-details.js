@@ -91,8 +91,8 @@ const indexesOf = ({ indexes, max_running }) => list([indexes, max_running && `$
 /** @param {Job} job */
 function requestFacts(job) {
   const { request, terms, member_of: place } = job;
-  /** @type {(count: number, when: string) => string | false} */
-  const atMost = (count, when) => count > 0 && `${when}, ${counted(count, "time")} at most`;
+  /** @type {(count: number | undefined, when: string) => string | false} */
+  const atMost = (count, when) => !!count && `${when}, ${counted(count, "time")} at most`;
   /** @type {(ids?: string[]) => import("./dom.js").Child[]} */
   const linked = (ids = []) => separated(ids.map(jobLink));
   return {

@@ -31,8 +31,8 @@
  *   outcomes: Record<string, number>}} Members
  * @typedef {Work & {submitted: boolean, started_at: string?, ended_at: string?, attempts: Allocation[],
  *   array: Members?, member_of: {id: string, number: number, index: number}?,
- *   terms: {after_any: string[], after_failed: string[], after_each: string[], continuations: number,
- *   retries: number}}} Job
+ *   terms: {after_any?: string[], after_failed?: string[], after_each?: string[], continuations?: number,
+ *   retries?: number}}} Job
  * @typedef {{jobs: Job[], next: number?}} Jobs
  * @typedef {{waiting: number, first: Allocation[], arrays?: {id: string, next: string, members: Members}[]}} Queue
  *
