@@ -92,6 +92,11 @@ fn a_reserved_gpu_is_not_free_from_the_start_of_its_reservation() {
     assert!(row.starts_with("3 reserved now client:class ") && row.contains(" 1h5"), "{text}");
     assert_eq!(host.free(), [0, 1, 2, 4, 5, 6, 7]);
     assert_eq!(host.gpus()[3]["reservation"], "now");
+
+    host.grant("most", json!({"gpu_count": 7, "time_limit_seconds": 600}));
+    let waits = json!({"gpu_count": 2, "time_limit_seconds": 600, "queue": true});
+    let why = host.expect(202, "PUT", "/v1/allocations/next", waits)["waiting"]["detail"].take();
+    assert_eq!(why, "it needs 2 GPUs, and none is free; GPU 3 is reserved");
 }
 
 #[test]

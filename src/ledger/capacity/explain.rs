@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use jiff::Timestamp;
+
 use super::fit::{Among, Constraint, grouped};
 use crate::ledger::NodeState;
 use crate::model::{Code, Exclusion, KnownGpu, Record, Refusal, Request, words};
@@ -98,16 +100,23 @@ impl NodeState {
     }
 
     /// Why a request that could fit does not fit now.
-    pub(in crate::ledger) fn shortage(&self, record: &Record) -> String {
+    pub(in crate::ledger) fn shortage(&self, record: &Record, now: Timestamp) -> String {
         if let Some(id) = self.forgotten_gpu(record) {
             return format!("it needs the GPU {id}, which this host no longer has; it starts only if that comes back");
         }
-        let (suitable, free) = (self.candidates(record, Among::Offered), self.candidates(record, Among::Free));
+        let (suitable, mut free) = (self.candidates(record, Among::Offered), self.candidates(record, Among::Free));
+        let is_for_others = |index: &usize| {
+            let reservation = self.reservation_of(&self.inventory().gpus[*index], now);
+            reservation.is_some_and(|id| !self.inventory().reservations[id].is_for(record.owner.as_ref()))
+        };
+        let reserved = free.iter().find(|index| is_for_others(index)).map(|index| format!("GPU {index} is reserved"));
+        free.retain(|index| !is_for_others(index));
         let withheld = suitable.iter().find_map(|index| {
             let why = self.withheld(&self.inventory().gpus[*index]).pop()?;
             let detail = why.detail.map(|detail| format!(": {detail}")).unwrap_or_default();
             Some(format!("GPU {index} is {}{detail}", why.reason.in_words()))
         });
+        let withheld = withheld.or(reserved);
         if record.wanted.is_some() {
             let taken =
                 suitable.iter().find(|index| !free.contains(index)).map(|index| format!("GPU {index} is in use"));

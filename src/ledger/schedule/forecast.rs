@@ -17,6 +17,7 @@ use crate::schedule::{self, ESTIMATED, Job, Reason, Time};
 /// The queue of one [`NodeState`], at one moment.
 #[derive(Clone)]
 pub(crate) struct Forecast {
+    now: Timestamp,
     inputs: Inputs,
     plan: schedule::Forecast,
     /// By serial, for a job and then its followers. The first reader that needs them works them out.
@@ -55,7 +56,7 @@ impl Forecast {
     pub(crate) fn new(node: &NodeState, now: Now) -> Self {
         let inputs = Inputs::new(node, now);
         let plan = inputs.ask(node, None, |plan| plan.forecast());
-        Self { inputs, plan, starts: OnceLock::new(), positions: OnceLock::new() }
+        Self { now: now.wall, inputs, plan, starts: OnceLock::new(), positions: OnceLock::new() }
     }
 
     fn in_order<'a>(&'a self, node: &'a NodeState) -> impl Iterator<Item = &'a Arc<Job>> {
@@ -127,7 +128,7 @@ impl Forecast {
             reason => Some((job, reason?)),
         });
         match (found, node.warnings.get(Subject::Node("store"), "store_unavailable")) {
-            (Some((job, reason)), _) => node.explain(record, job, &reason),
+            (Some((job, reason)), _) => node.explain(record, job, &reason, self.now),
             (None, Some(warning)) => Waiting::for_host(&warning.detail, true),
             (None, None) => WaitReason::Gpus.because(
                 "its turn has come, so it is about to start; if it does not, see the warnings in `gpufence status`",
@@ -159,10 +160,10 @@ impl NodeState {
     pub(super) fn forecast_for(&self, record: &Record, now: Now) -> (Option<(usize, Waiting)>, Starts) {
         let job = self.newcomer(record, now);
         let (wait, starts) = Inputs::new(self, now).ask(self, Some(record), |plan| plan.forecast_newcomer(&job));
-        (wait.map(|(position, reason)| (position, self.explain(record, &job, &reason))), starts.into())
+        (wait.map(|(position, reason)| (position, self.explain(record, &job, &reason, now.wall))), starts.into())
     }
 
-    pub(super) fn explain(&self, record: &Record, job: &Job, reason: &Reason) -> Waiting {
+    pub(super) fn explain(&self, record: &Record, job: &Job, reason: &Reason, now: Timestamp) -> Waiting {
         let mut detail = reason.in_words(job, &self.policy).unwrap_or_default();
         if reason.is_excess() {
             detail.push_str(", so it cannot start unless that limit is raised");
@@ -174,7 +175,7 @@ impl NodeState {
             Reason::KeptForShortJobs | Reason::Promised => WaitReason::Gpus.because(detail),
             Reason::Withheld => match self.host_fault(record) {
                 Some(fault) => WaitReason::Host.because(fault),
-                None => WaitReason::Withheld.because(self.shortage(record)),
+                None => WaitReason::Withheld.because(self.shortage(record, now)),
             },
             Reason::Reservation(place) => {
                 let limit = record
@@ -186,7 +187,7 @@ impl NodeState {
             }
             Reason::Gpus if self.fits(record, Among::Free) => WaitReason::Gpus
                 .because("the GPUs that are free are reserved or kept for another job, and the others are in use"),
-            Reason::Gpus => WaitReason::Gpus.because(self.shortage(record)),
+            Reason::Gpus => WaitReason::Gpus.because(self.shortage(record, now)),
             Reason::Order(serial) => {
                 let first = self.planned(serial).map_or("another job".into(), |first| first.id.to_string());
                 WaitReason::Order.because(format!("{first} is ahead of it in the queue"))

@@ -78,6 +78,6 @@ pub(super) fn try_newcomer(node: &NodeState, newcomer: &Record, now: Now) -> Res
     let inputs = Inputs::for_newcomer(node, &job, now);
     match inputs.ask(node, Some(newcomer), |plan| plan.try_newcomer(&job)) {
         Ok(gpus) => Ok(node.place(newcomer, &gpus)),
-        Err(reason) => Err(node.explain(newcomer, &job, &reason)),
+        Err(reason) => Err(node.explain(newcomer, &job, &reason, now.wall)),
     }
 }
