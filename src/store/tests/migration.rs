@@ -33,6 +33,21 @@ fn every_format_opens_whole_and_again_after_its_migration() {
                 assert_eq!(launch.is_some(), record.submitted().is_some());
                 assert!(serials.insert(record.serial));
             }
+            for stored in expected["jobs"].as_array().into_iter().flatten() {
+                let job_id = id(stored["template"]["id"].as_str().unwrap());
+                let live = contents.jobs.iter().find(|job| *job.id() == job_id).cloned();
+                let job = live.or_else(|| reader(dir.path()).job(&job_id).unwrap()).unwrap();
+                let mut json: Value = serde_json::from_str(&format::job_to_json(&job).unwrap()).unwrap();
+                if job.end.is_none() {
+                    // They are counted anew from its members.
+                    json["outcomes"] = stored["outcomes"].clone();
+                }
+                assert_whole(&json, stored);
+            }
+            for (name, stored) in expected["launches"].as_object().into_iter().flatten() {
+                let launch = launches::get(&store.connection, &id(name)).unwrap().unwrap().launch;
+                assert_whole(&serde_json::from_str(&format::launch_to_json(&launch).unwrap()).unwrap(), stored);
+            }
             assert!(!released.is_empty() && count(&store, "usage") > 0);
             assert!(serials.last() <= Some(&contents.checkpoint.unwrap().last_number));
             assert_eq!(
