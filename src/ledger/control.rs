@@ -104,6 +104,10 @@ impl Ledger {
         let ending = Ending::new(Cause::Requeued, now).with_detail(format!("Requeued by {}.", caller.owner.in_words()));
         let orders = self.node.jobs.requeue(plan, &ending, &self.node.records, now);
         self.carry_out(orders);
+        // It stands in the queue for more members now.
+        if let Some(next) = self.node.jobs.next_in_line(id).cloned() {
+            self.allocations().announce(&next);
+        }
         if call.hold {
             let hold = JobChange { is_held: Some(true), ..JobChange::default() };
             match call.index {

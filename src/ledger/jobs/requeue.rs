@@ -43,7 +43,10 @@ impl Jobs {
         let mut job = old.clone();
         let failure = job.link(dependencies, now);
         if let Some(failure) = failure.filter(|_| old.stopped.is_some()) {
-            return refuse(format!("{} Requeue that first.", failure.detail.unwrap_or_default()));
+            let is_final =
+                |it: &Progress| matches!(it, Progress::Ended(end, _) if end.outcome == Some(Outcome::Cancelled));
+            let advice = if dependencies.iter().any(is_final) { "Submit it anew." } else { "Requeue that first." };
+            return refuse(format!("{} {advice}", failure.detail.unwrap_or_default()));
         }
         let may_be_let_down = old.stopped.is_some() || !old.template.request.terms.after_each.is_empty();
         let runs_again = |index: &u32| {

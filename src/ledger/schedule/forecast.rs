@@ -78,7 +78,7 @@ impl Forecast {
             let skipped = std::mem::take(&mut skipped);
             part.extend((skipped == 0).then(|| record.clone()));
             if let Some(array) = node.jobs.of(record).filter(|_| job.followers > 0) {
-                let unopened = array.all_indexes().iter().filter(|index| !array.members.contains_key(*index));
+                let unopened = array.all_indexes().iter().filter(|index| array.is_unopened(**index));
                 let wanted = unopened.skip(skipped.saturating_sub(1)).take(count - part.len());
                 part.extend(wanted.map(|index| Arc::new(array.first_record(*index))));
             }
@@ -152,7 +152,8 @@ impl NodeState {
         let entry = self.schedule.entries.get(self.schedule.next_members.get(array.id())?)?;
         let (Ok(place) | Err(place)) = array.all_indexes().binary_search(&index);
         // Counted from the end, where few members have been opened.
-        let unopened_from_it_on = array.all_indexes().len() - place - array.members.range(index..).count();
+        let opened = array.members.range(index..).count().saturating_sub(array.to_rerun.range(index..).count());
+        let unopened_from_it_on = array.all_indexes().len() - place - opened;
         Some((entry, 1 + array.unopened().saturating_sub(unopened_from_it_on)))
     }
 

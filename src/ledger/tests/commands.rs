@@ -25,6 +25,8 @@ pub(super) struct Run {
     pub program: String,
     pub supervisor: u32,
     pub pid: u32,
+    /// At its start, no power cut could have taken its grant.
+    pub was_synced: bool,
     pub exit: Option<(ExitStatus, Now)>,
     /// It was sent SIGTERM or SIGKILL for its allocation while it ran.
     pub was_signalled: bool,
@@ -102,6 +104,7 @@ impl World {
             program: program.into(),
             supervisor,
             pid,
+            was_synced: self.store.synced().records.get(&record.id).is_some_and(|synced| synced.is_fenced()),
             exit: None,
             was_signalled: false,
             was_announced_as_ending: false,

@@ -296,12 +296,13 @@ impl World {
             }
             StoreEffect::Sync(waiters) => {
                 let synced = if self.store.cannot_sync { Err("the disk hangs".into()) } else { self.fails("sync") };
-                let is_from_queue =
-                    |it: &Waiter| matches!(it, Waiter::Work(id) if self.store.synced().jobs.contains_key(id));
-                let is_skipped = self.bug == Some(Bug::NeverSyncs)
-                    || (self.bug == Some(Bug::StartsBeforeSync) && waiters.iter().all(is_from_queue))
-                    || (self.bug == Some(Bug::AnswersBeforeSync)
-                        && waiters.iter().all(|it| matches!(it, Waiter::Reply(_))));
+                let is_skipped_for = |waiter: &Waiter| match waiter {
+                    Waiter::Work(id) => {
+                        self.bug == Some(Bug::StartsBeforeSync) && self.store.synced().jobs.contains_key(id)
+                    }
+                    Waiter::Reply(_) => self.bug == Some(Bug::AnswersBeforeSync),
+                };
+                let is_skipped = self.bug == Some(Bug::NeverSyncs) || waiters.iter().any(is_skipped_for);
                 self.store.end_sync(synced.is_ok() && !is_skipped);
                 Event::Synced(waiters, synced)
             }

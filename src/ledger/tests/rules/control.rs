@@ -162,3 +162,18 @@ fn a_requeue_of_a_large_array_opens_only_a_few_members() {
     assert_eq!(node.queue_length(), 2 * size as usize);
     assert!(node.records().filter(|record| record.phase() != Phase::Released).count() < 10);
 }
+
+#[test]
+fn members_that_are_requeued_while_others_wait_are_listed_and_counted_in_the_queue() {
+    let mut world = World::new();
+    world.submit("sweep", array("sweep", "false", 2 * GPUS + 2, Terms::default())).unwrap();
+    (1..=GPUS).for_each(|index| world.end_command_of(&format!("sweep-{index}")));
+    let job = Arc::new(world.job("sweep"));
+    let call = RequeueCall { job, index: None, scope: RequeueScope::Failed, hold: false };
+    world.call(root(), "sweep", Command::Requeue(call)).unwrap();
+    let (node, waiting) = (world.ledger.node(), GPUS as usize + 2);
+    let forecast = Forecast::new(node, world.now);
+    let positions = Vec::from_iter(forecast.part(node, 0, 99).iter().map(|record| forecast.position(node, record)));
+    assert_eq!(positions, Vec::from_iter(1..=waiting));
+    assert_eq!(Vec::from_iter(node.queue_by_owner().map(|(_, count, _)| count)), [waiting]);
+}

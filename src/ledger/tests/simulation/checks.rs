@@ -40,7 +40,9 @@ checks![
     NumbersGrow,
     NumberIsUnique,
     AttemptStartsOnce,
+    StartIsSynced,
     // `control`
+    CancelIsSynced,
     CancelledNeverStarts,
     HeldNeverStarts,
     NothingStartsEarly,

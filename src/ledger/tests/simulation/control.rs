@@ -41,7 +41,7 @@ impl Control {
         self.requeues.get(&job_of(id)).map_or(0, Vec::len)
     }
 
-    fn is_requeued_after(&self, id: &AllocationId, ticket: Ticket) -> bool {
+    pub(super) fn is_requeued_after(&self, id: &AllocationId, ticket: Ticket) -> bool {
         self.requeues.get(&job_of(id)).is_some_and(|sent| sent.last() > Some(&ticket))
     }
 
@@ -55,6 +55,19 @@ impl Control {
 }
 
 impl Simulation {
+    /// For a call that has been answered with yes.
+    pub(super) fn check_order_is_synced(&self, Call { id, command, ticket, .. }: &Call) -> Result<(), String> {
+        let synced = self.world.store.synced();
+        let is_final = !self.world.answered_unstored.contains(ticket) && self.control.requeues(id) == 0;
+        if matches!(command, Command::Cancel { .. }) && is_final && self.jobs.acknowledged.contains_key(id) {
+            let job = synced.job(id).unwrap();
+            let is_last = |attempt: &AllocationId| synced.records.get(attempt).is_some_and(|it| it.is_last_attempt());
+            let is_synced = job.end.is_some() || job.stopped.is_some() || job.open_attempt(0).is_some_and(is_last);
+            promise!(self, CancelIsSynced, is_synced, "a power cut would undo the cancel of {id}");
+        }
+        Ok(())
+    }
+
     pub(super) fn note_answered_order(&mut self, Call { id, command, ticket, .. }: &Call) {
         let control = &mut self.control;
         match command {

@@ -55,7 +55,7 @@ impl Simulation {
         }
     }
 
-    pub(super) fn check_answer_about_job(&mut self, Call { id, command, .. }: &Call) -> Result<(), String> {
+    pub(super) fn check_answer_about_job(&mut self, Call { id, command, ticket, .. }: &Call) -> Result<(), String> {
         match command {
             Command::Allocate(new) | Command::Submit(new) if new.is_job() && !self.jobs.orphans.contains(id) => {
                 let synced = self.world.store.synced();
@@ -67,7 +67,7 @@ impl Simulation {
                 promise!(self, NumbersGrow, first > before, "{id} has the number {first}, after {before}");
                 self.jobs.acknowledged.entry(id.clone()).or_insert(first..=first + count);
             }
-            Command::Cancel { .. } => {
+            Command::Cancel { .. } if !self.control.is_requeued_after(id, *ticket) => {
                 let target = member_of(id);
                 self.doom(|record| member_of(&record.id) == target || record.attempt.iter().any(|it| it.job == target));
             }
@@ -116,6 +116,7 @@ impl Simulation {
                 runs[..place].iter().all(|it| (&it.record.id, it.record.created_at) != (id, record.created_at));
             promise!(self, AttemptStartsOnce, is_first, "the command of {id} has run twice");
             if record.submitted().is_some() {
+                promise!(self, StartIsSynced, runs[place].was_synced, "a power cut would have {id} run again");
                 self.check_rerun(record, runs.get(self.jobs.first_run_of_store..place).unwrap_or_default())?;
                 self.check_not_cancelled(record)?;
             }

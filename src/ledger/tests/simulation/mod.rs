@@ -131,6 +131,7 @@ impl Simulation {
     fn restart(&mut self) -> Result<(), String> {
         self.crashes += 1;
         self.check_history()?;
+        self.forget_refused_jobs();
         self.told.note_crash();
         let is_behind = std::mem::take(&mut self.world.is_store_behind);
         if let Some(loss) = self.step.loss.take().or(is_behind.then_some(Loss::Writes)) {
@@ -162,6 +163,7 @@ impl Simulation {
         self.check_signals()?;
         for (call, answer) in self.check_replies()? {
             self.check_answer_about_job(&call)?;
+            self.check_order_is_synced(&call)?;
             self.note_answered_order(&call);
             self.check_terms(&call, &answer)?;
         }
@@ -257,11 +259,10 @@ fn each_planted_bug_is_found_and_shrunk_to_a_few_steps() {
     {
         let failing = (0..2000).map(steps).find(|steps| run(steps, Some(bug)).is_err());
         let fewest = shrink(failing.unwrap_or_else(|| panic!("{bug:?} is not found")), Some(bug));
-        assert!(
-            fewest.len() <= 20 && run(&fewest, None).is_ok(),
-            "{bug:?}: {:#?}",
-            Vec::from_iter(fewest.iter().map(describe))
-        );
+        if run(&fewest, None).is_err() {
+            panic!("without {bug:?}, the steps above break {}", simulate(&fewest, None, true).err().unwrap());
+        }
+        assert!(fewest.len() <= 20, "{bug:?}: {:#?}", Vec::from_iter(fewest.iter().map(describe)));
         println!("{bug:?}, in {} steps: {}", fewest.len(), run(&fewest, Some(bug)).err().unwrap());
     }
 }

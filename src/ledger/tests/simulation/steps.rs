@@ -326,7 +326,7 @@ fn submit(random: &mut Rng) -> Submit {
     request.requeue = sometimes(random, if request.preemptible { 70 } else { 25 });
     let (has_terms, mut conditions) = (random.bool(), vec![Condition::Succeeded]);
     if has_terms {
-        request.time_limit_seconds = random.bool().then(|| random.u64(2..6));
+        request.time_limit_seconds = random.bool().then(|| random.u64(2..4));
         (request.terms, request.lease_seconds) = (terms(random, request.time_limit_seconds.is_some()), None);
         conditions.extend([Condition::Ended, Condition::Failed]);
         conditions.extend(if is_array { &[Condition::EachSucceeded; 4][..] } else { &[] });
@@ -355,7 +355,7 @@ fn terms(random: &mut Rng, has_time_limit: bool) -> Terms {
         hold: sometimes(random, 20),
         signal: random.bool().then(|| EarlySignal::new("USR1".parse().unwrap(), 1)),
         grace_seconds: random.bool().then(|| random.u32(..3)),
-        continuations: if has_time_limit { random.u32(..3) } else { 0 },
+        continuations: if has_time_limit { one_of(random, &[0, 1, 1, 1, 2]) } else { 0 },
         retries: random.u32(..3),
         notice: one_of(random, &[None, Some(NoticeWhen::Always), Some(NoticeWhen::UnlessSucceeded)]),
         ..Terms::default()

@@ -58,6 +58,21 @@ impl Told {
 }
 
 impl Simulation {
+    /// Readers may have seen a job while it was being stored. Its refusal may have gone with the agent.
+    pub(super) fn forget_refused_jobs(&mut self) {
+        let (told, saved) = (&mut self.told, &self.world.store.saved);
+        for Call { id, command, .. } in told.unanswered.values().filter(|call| !told.accepted.contains(&call.id)) {
+            let is_job = matches!(command, Command::Allocate(new) | Command::Submit(new) if new.is_job());
+            let is_undone = |seen: &Arc<Record>| {
+                seen.public_phase() == Phase::Queued
+                    && saved.records.get(id).is_none_or(|it| it.created_at != seen.created_at)
+            };
+            if is_job && told.records.get(id).is_some_and(is_undone) {
+                told.records.remove(id);
+            }
+        }
+    }
+
     /// Callers go on from what the store or a label has kept. That is never less than they knew, but for a `loss`.
     pub(super) fn forget_lost_records(&mut self, loss: Loss) {
         for (id, told) in self.told.records.clone() {
@@ -134,7 +149,7 @@ impl Simulation {
         let is_its = |old: &Record| *old.request == new.request && caller.owns(old);
         if !self.told.accepted.contains(id) {
             // Readers may have seen it while it was being stored.
-            if self.told.records.get(id).is_some_and(|old| is_its(old)) {
+            if self.told.records.get(id).is_some_and(|old| is_its(old) && self.run_of(old).is_none()) {
                 self.told.records.remove(id);
             }
             if self.world.ledger.node().record(id).is_none() && refusal.code == Code::StoreUnavailable {

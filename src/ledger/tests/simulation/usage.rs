@@ -19,6 +19,8 @@ struct Hold {
     gpus: usize,
     /// It cannot have held them before this.
     granted: Duration,
+    /// That of an earlier grant in this boot, which was undone. A power cut can bring it back.
+    undone: Option<Duration>,
     /// It has held them from then, and at least until it was last seen to have its cgroup and its processes.
     active: Option<Duration>,
     in_use_until: Duration,
@@ -39,7 +41,9 @@ impl Simulation {
     }
 
     pub(super) fn note_granting(&mut self, Granting { record, true_time, .. }: &Granting) {
-        let hold = Hold { gpus: record.gpus().len(), granted: *true_time, ..Hold::default() };
+        let earlier = self.usage.holds.get(&record.id).map(|hold| hold.undone.unwrap_or(hold.granted));
+        let undone = earlier.filter(|at| self.reboots.last().is_none_or(|reboot| reboot < at));
+        let hold = Hold { gpus: record.gpus().len(), granted: *true_time, undone, ..Hold::default() };
         self.usage.holds.insert(record.id.clone(), hold);
     }
 
@@ -72,6 +76,7 @@ impl Simulation {
     pub(super) fn end_holds_at_reboot(&mut self) {
         for hold in self.usage.holds.values_mut().filter(|hold| hold.released.is_none()) {
             hold.in_use_until = hold.in_use_until.saturating_sub(CHECKPOINT_INTERVAL);
+            hold.granted = hold.undone.take().unwrap_or(hold.granted);
         }
     }
 
