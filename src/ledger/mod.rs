@@ -257,7 +257,9 @@ impl Ledger {
     /// Carries out the schedule's next decision. False if there is none.
     fn move_queue(&mut self) -> bool {
         let is_paused = !self.recovery.may_grant() || !self.storage.is_working() || self.work.is_shutting_down();
-        if !is_paused && let Some(notice) = self.node.jobs.start_notice(&self.node.records, self.clock.now()) {
+        if !is_paused
+            && let Some(notice) = self.node.jobs.start_notice(&self.node.records, &self.work, self.clock.now())
+        {
             let notice = Record { boot_id: self.node.settings.boot_id.clone(), ..notice };
             self.allocations().open(notice.clone());
             self.allocations().grant(Record { edition: notice.edition + 1, ..notice }, Vec::new());

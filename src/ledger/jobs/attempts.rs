@@ -2,6 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
+use super::blockers::is_misdated_pause;
 use crate::model::outcome::Rerun;
 use crate::model::{AllocationId, Attempt, Delay, Job, JobMember, Now, Record, Reruns};
 
@@ -24,6 +25,7 @@ pub(super) fn next_attempt(last: &Record, attempt: &Attempt, why: Rerun, now: No
         Rerun::Continued => reruns.continuations += 1,
         Rerun::Retried { pause } => (reruns.retries, not_before) = (reruns.retries + 1, Some(now.plus(pause).wall)),
     }
+    let inherited = last.delay.not_before.filter(|_| !is_misdated_pause(last, now));
     let id = fresh_id(&attempt.first_id(), 'r', &format!("{} {}", last.id, now.wall));
     let attempt = Attempt {
         earlier: attempt.earlier + 1,
@@ -41,7 +43,7 @@ pub(super) fn next_attempt(last: &Record, attempt: &Attempt, why: Rerun, now: No
         wanted: last.wanted.clone(),
         time_limit: last.time_limit,
         priority: last.priority,
-        delay: Delay { not_before: not_before.max(last.delay.not_before), ..last.delay },
+        delay: Delay { not_before: not_before.max(inherited), ..last.delay },
         command: last.command.clone(),
         attempt: Some(attempt),
         ..Record::new(id, Default::default(), &last.boot_id, now)

@@ -116,7 +116,7 @@ impl Jobs {
 }
 
 /// Whether it only pauses before a retry, until a time from a clock that was far ahead.
-fn is_misdated_pause(record: &Record, now: Now) -> bool {
+pub(super) fn is_misdated_pause(record: &Record, now: Now) -> bool {
     let is_retry = record.attempt.as_ref().is_some_and(|attempt| attempt.reruns.retries > 0);
     let is_pause = record.delay.not_before <= record.created_at.checked_add(outcome::LONGEST_RETRY_INTERVAL).ok();
     is_retry && is_pause && record.created_at > now.wall

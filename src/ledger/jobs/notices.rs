@@ -6,7 +6,7 @@ use imbl::{OrdMap, OrdSet};
 
 use super::Jobs;
 use super::attempts::fresh_id;
-use crate::ledger::allocation::Records;
+use crate::ledger::allocation::{Records, WorkList};
 use crate::model::{
     AllocationId, Attempt, Job, NOTICE_TIME_LIMIT, News, NoticeProgress, Now, Outcome, Owner, OwnerKey, Record,
     Request, words,
@@ -42,10 +42,11 @@ impl Notices {
 
 impl Jobs {
     /// The record of a notice that is to start now, outside the queue.
-    pub(in crate::ledger) fn start_notice(&mut self, records: &Records, now: Now) -> Option<Record> {
+    pub(in crate::ledger) fn start_notice(&mut self, records: &Records, work: &WorkList, now: Now) -> Option<Record> {
         let may_start = self.notices.0.values().filter(|own| own.running.len() < AT_ONCE);
-        let number = may_start.filter_map(|own| own.due.get_min()).min()?;
-        let job = self.get(self.by_number.get(number)?)?.clone();
+        let due = may_start.filter_map(|own| self.get(self.by_number.get(own.due.get_min()?)?));
+        // A job that has ended at once may still be being stored, and be refused.
+        let job = due.filter(|job| !work.is_busy(job.id())).min_by_key(|job| job.number())?.clone();
         let (template, number) = (&job.template, records.last_number() + 1);
         let id = fresh_id(job.id(), 'n', &format!("{number} {}", now.wall));
         let attempt = Attempt {

@@ -115,12 +115,14 @@ fn a_power_cut_costs_a_job_at_most_a_minute_of_its_usage_and_the_downtime_is_not
 #[test]
 fn a_job_that_fails_while_the_clock_is_a_year_ahead_does_not_wait_a_year_for_its_retry() {
     let mut world = World::new();
-    let request = Request { terms: Terms { retries: 1, ..Terms::default() }, ..Request::gpus(1) };
+    let request = Request { terms: Terms { retries: 2, ..Terms::default() }, ..Request::gpus(1) };
     world.submit("job", submission("false", request)).unwrap();
     world.set_clock(jiff::SignedDuration::from_hours(365 * 24));
     world.end_command_of("job");
     assert_eq!(world.runs.len(), 1);
     world.set_clock(jiff::SignedDuration::ZERO);
     world.pass(seconds(2));
-    assert_eq!(world.runs.len(), 2);
+    world.exit(world.runs[1].pid);
+    world.pass(seconds(3));
+    assert_eq!(world.runs.len(), 3);
 }

@@ -173,7 +173,31 @@ fn members_that_are_requeued_while_others_wait_are_listed_and_counted_in_the_que
     world.call(root(), "sweep", Command::Requeue(call)).unwrap();
     let (node, waiting) = (world.ledger.node(), GPUS as usize + 2);
     let forecast = Forecast::new(node, world.now);
-    let positions = Vec::from_iter(forecast.part(node, 0, 99).iter().map(|record| forecast.position(node, record)));
+    let positions =
+        Vec::from_iter(forecast.part(node, 0, 99).iter().map(|record| forecast.outlook(node, record, true).position));
     assert_eq!(positions, Vec::from_iter(1..=waiting));
     assert_eq!(Vec::from_iter(node.queue_by_owner().map(|(_, count, _)| count)), [waiting]);
+}
+
+#[test]
+fn a_job_that_ends_at_once_and_is_refused_after_all_has_no_notice() {
+    let mut world = World::new();
+    world.submit("first", job("missing")).unwrap();
+    let mut late = after("true", &["first"]);
+    late.request.terms.notice = Some(NoticeWhen::Always);
+    world.store.is_full = true;
+    assert_eq!(world.submit("late", late), Err(Code::StoreUnavailable));
+    assert!(world.ledger.node().records().all(|record| record.news().is_none()));
+}
+
+#[test]
+fn a_notice_after_a_reboot_belongs_to_the_new_boot() {
+    let mut world = World::new();
+    let terms = Terms { notice: Some(NoticeWhen::Always), ..Terms::default() };
+    world.submit("job", submission("true", Request { terms, ..Request::gpus(1) })).unwrap();
+    world.reboot();
+    world.start();
+    world.settle();
+    let notice = &world.runs[1].record;
+    assert!(notice.news().is_some() && notice.boot_id == world.settings.boot_id);
 }

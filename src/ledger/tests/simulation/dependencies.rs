@@ -78,7 +78,8 @@ impl Simulation {
     }
 
     fn may_have_ended_as(&self, member: &AllocationId, waiter: &Record, is_meant: fn(Option<Outcome>) -> bool) -> bool {
-        let all = self.world.ledger.node().records().chain(self.world.store.saved.records.values());
+        let released = self.world.store.saved.records.values().filter(|it| it.phase() == Phase::Released);
+        let all = self.world.ledger.node().records().chain(released);
         let mut attempts: Vec<&Arc<Record>> =
             all.filter(|it| member_of(&it.id) == *member).filter_map(|it| self.record(&it.id)).collect();
         attempts.sort_by_key(|it| it.attempt.as_ref().map(|attempt| attempt.earlier));

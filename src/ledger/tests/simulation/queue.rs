@@ -1,6 +1,8 @@
 //! The queue's counts, lists and positions agree with a count of every job and record.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::Simulation;
 use super::checks::promise;
@@ -25,6 +27,11 @@ impl Simulation {
 
         let length = node.queue_length();
         promise!(self, QueueIsCounted, length == waiting.len(), "it has {length}, and not {}", waiting.len());
+        // Members that end by the thousand do so in slices, between which none stands in line for the rest.
+        let may_lack_next = |job: &Arc<Job>| job.waits_by_member() || !job.failed_before.is_empty();
+        if self.world.ledger.next_tick() == Some(Duration::ZERO) && node.jobs().waiting_arrays().any(may_lack_next) {
+            return Ok(());
+        }
         // An array that is still being stored has its room in the queue, but no place yet.
         let has_place = |record: &Record| node.jobs().of(record).is_none_or(|job| !job.members.is_empty());
         waiting.retain(|_, record| has_place(record));
