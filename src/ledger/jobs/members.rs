@@ -74,6 +74,8 @@ impl Jobs {
         if self.next_in_line(id) != Some(&changed.id) || is_like_them {
             return Vec::new();
         }
+        let index = changed.attempt.as_ref().and_then(|attempt| attempt.index);
+        self.cursors.entry(id.clone()).or_default().stand_in.take_if(|stand_in| Some(*stand_in) == index);
         if changed.cause() == Some(Cause::DependencyFailed) {
             // The next may end at once too, and so may thousands.
             self.cursors.entry(id.clone()).or_default().next_in_line = None;

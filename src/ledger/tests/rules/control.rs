@@ -201,3 +201,18 @@ fn a_notice_after_a_reboot_belongs_to_the_new_boot() {
     let notice = &world.runs[1].record;
     assert!(notice.news().is_some() && notice.boot_id == world.settings.boot_id);
 }
+
+#[test]
+fn to_cancel_or_hold_the_first_member_of_an_array_that_goes_member_by_member_stops_no_other() {
+    for (name, command) in
+        [("second-1", Command::Cancel { grace: GRACE, reason: None }), ("second", Command::Update(Some(1), HOLD))]
+    {
+        let mut world = World::new();
+        world.submit("first", array("first", "true", 3, Terms::default())).unwrap();
+        let terms = Terms { after_each: vec![id("first")], ..Terms::default() };
+        world.submit("second", array("second", "true", 3, terms)).unwrap();
+        world.call(root(), name, command).unwrap();
+        (1..=3).for_each(|index| world.end_command_of(&format!("first-{index}")));
+        assert_eq!(["second-1", "second-2", "second-3"].map(|name| world.has_run(name)), [false, true, true]);
+    }
+}
