@@ -1,4 +1,4 @@
-"""One node with four GPUs and eight CPUs, under real Slurm or under gpufence. All of it runs inside `isolate`."""
+"""One node with four GPUs, under real Slurm or under gpufence. All of it runs inside `isolate`."""
 
 import os
 import shutil
@@ -29,7 +29,7 @@ SlurmdSpoolDir=/var/lib/slurmd
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageTRES=gres/gpu
 AccountingStoreFlags=job_comment
-NodeName=testhost CPUs=8 RealMemory=4096 Gres=gpu:4
+NodeName=testhost CPUs={cpus} RealMemory=4096 Gres=gpu:4
 PartitionName=main Nodes=testhost Default=YES
 """
 SLURMDBD_CONF = """
@@ -53,9 +53,9 @@ def install_host(engine):
     write("/usr/bin/opens", f"#!/bin/sh\n{PROBE}", 0o755)
 
 
-def start_real_slurm(settings=""):
+def start_real_slurm(settings="", cpus=8):
     install_host("slurm-oracle")
-    write("/etc/slurm/slurm.conf", SLURM_CONF + settings)
+    write("/etc/slurm/slurm.conf", SLURM_CONF.format(cpus=cpus) + settings)
     write("/etc/slurm/gres.conf", "Name=gpu File=/dev/nvidia[0-3]\n")
     write("/etc/slurm/slurmdbd.conf", SLURMDBD_CONF, 0o600)
     database = ["--no-defaults", "--user=root", "--datadir=/var/lib/mysql"]
@@ -70,12 +70,12 @@ def start_real_slurm(settings=""):
     start_slurm(["testhost"], start_accounting)
 
 
-def start_gpufence(engine="nothing"):
+def start_gpufence(engine="nothing", cpus=8):
     for top in ("usr", "etc"):
         (ENGINES / engine / top).mkdir(parents=True, exist_ok=True)
     install_host(engine)
     run("gpufence", "slurm-commands", LINKS)
-    return Agent(range(4), settings='[users]\ngroup = "nogroup"\n[node]\ncpus = 8\nmemory_mib = 4096\n')
+    return Agent(range(4), settings=f'[users]\ngroup = "nogroup"\n[node]\ncpus = {cpus}\nmemory_mib = 4096\n')
 
 
 def new_home():

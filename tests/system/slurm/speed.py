@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -22,14 +23,14 @@ assert [job.result() for job in executor.map_array(abs, numbers)] == list(number
 """
 
 
-def measure(side: str, waiting: int, sweep: int) -> dict[str, float]:
+def measure(side: str, waiting: int, sweep: int, cpus: int) -> dict[str, float]:
     import clusters
     from testhost import ENGINES, SCRATCH, run, write
 
     if side == "Slurm":
-        clusters.start_real_slurm(f"MaxArraySize={waiting + 1}\n")
+        clusters.start_real_slurm(f"MaxArraySize={waiting + 1}\n", cpus)
     else:
-        clusters.start_gpufence()
+        clusters.start_gpufence(cpus=cpus)
     packages, home = SCRATCH / "packages", clusters.new_home()
     packages.mkdir()
     run("mount", "--bind", next(ENGINES.glob("submitit/usr/local/lib/python3*/dist-packages")), packages)
@@ -62,14 +63,15 @@ def measure_apart(side: str) -> dict[str, float]:
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--waiting", type=int, default=10_000, help="how many jobs squeue lists")
 parser.add_argument("--sweep", type=int, default=100, help="how many jobs the sweep has")
+parser.add_argument("--cpus", type=int, default=os.cpu_count(), help="how many the node has; by default this machine's")
 parser.add_argument("--inside", help=argparse.SUPPRESS)
 arguments = parser.parse_args()
 if arguments.inside:
-    print(json.dumps(measure(arguments.inside, arguments.waiting, arguments.sweep)))
+    print(json.dumps(measure(arguments.inside, arguments.waiting, arguments.sweep, arguments.cpus)))
     sys.exit()
 
 ours, real = measure_apart("gpufence"), measure_apart("Slurm")
-print(f"{arguments.waiting} waiting, {arguments.sweep} in the sweep")
+print(f"{arguments.waiting} waiting, {arguments.sweep} in the sweep, {arguments.cpus} CPUs")
 print(f"{'':20} {'gpufence':>10} {'Slurm':>10} {'ratio':>6} {'target':>6}")
 for name, target in TARGETS.items():
     ratio = ours[name] / real[name]
