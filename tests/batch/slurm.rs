@@ -270,6 +270,19 @@ fn a_constraint_and_a_reservation_must_be_this_hosts() {
 }
 
 #[test]
+fn the_listings_tell_of_a_drain_and_of_a_reserved_host() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    cluster.shell("sbatch -Q -G1 -t 6:00:00 --wrap 'touch ready; sleep 600'; until_true 'test -e ready'");
+    cluster.0.expect(200, "POST", "/v1/node/cordon", json!({"kill_after_seconds": 1800}));
+    let left = cluster.shell("squeue -ho %L");
+    assert!(left.len() == 5 && ("20:00".."30:01").contains(&left.as_str()), "{left}");
+    cluster.shell("scancel --me; until_true '! squeue -h | grep -q .'");
+    prints(&cluster.0, &["uncordon", "--all"]);
+    prints(&cluster.0, &["reserve", "fans", "--all", "--for", "2h"]);
+    assert_eq!(cluster.shell("sinfo -ho %t"), "resv");
+}
+
+#[test]
 fn the_links_neither_replace_nor_hide_another_slurm() {
     let Some(cluster) = Cluster::open(Mode::V2) else { return };
     cluster.shell(r#"mkdir real; printf '#!/bin/sh\necho real "$@"\n' > real/squeue; chmod +x real/squeue"#);

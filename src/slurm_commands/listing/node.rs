@@ -60,6 +60,11 @@ impl Node {
         self.report.cordoned
     }
 
+    /// Whether all GPUs that are in service are.
+    fn is_reserved(&self) -> bool {
+        self.report.available.gpus == 0 && self.gpus.iter().any(|gpu| gpu.reservation.is_some())
+    }
+
     /// Its name, and the short one.
     pub(in crate::slurm_commands) fn state(&self) -> [&'static str; 2] {
         match (self.is_drained(), self.is_busy()) {
@@ -67,6 +72,7 @@ impl Node {
             (true, false) => ["drained", "drain"],
             _ if self.cpus_in_use() == self.cpus() => ["allocated", "alloc"],
             (false, true) => ["mixed", "mix"],
+            (false, false) if self.is_reserved() => ["reserved", "resv"],
             (false, false) => ["idle", "idle"],
         }
     }

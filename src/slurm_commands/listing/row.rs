@@ -210,10 +210,22 @@ impl Row {
         self.start().or(self.job.estimated_start).or(self.job.likely_start)
     }
 
-    /// For a job that has not ended, by its time limit.
+    /// By its time limit, or by a drain that ends it sooner.
+    pub(super) fn time_left(&self) -> Option<u64> {
+        let by_limit = self.job.time_limit_seconds.map(|limit| limit.saturating_sub(self.elapsed()));
+        let by_drain = self.drain_at().map(|at| at.duration_since(Timestamp::now()).as_secs().max(0) as u64);
+        by_limit.into_iter().chain(by_drain).min()
+    }
+
+    fn drain_at(&self) -> Option<Timestamp> {
+        self.attempt()?.drain_at
+    }
+
+    /// For a job that has not ended, by its time limit or a drain.
     pub(in crate::slurm_commands) fn expected_end(&self) -> Option<Timestamp> {
         let limit = || self.job.time_limit_seconds.map(std::time::Duration::from_secs);
-        self.job.ended_at.or_else(|| self.expected_start()?.checked_add(limit()?).ok())
+        let by_limit = || self.expected_start()?.checked_add(limit()?).ok();
+        self.job.ended_at.or_else(|| by_limit().into_iter().chain(self.drain_at()).min())
     }
 
     pub(in crate::slurm_commands) fn eligible(&self) -> Option<Timestamp> {

@@ -44,7 +44,7 @@ static FIELDS: &[Field<Row>] = &[
     ("b", "tres-per-node gres", "TRES_PER_NODE", |row| row.gres().unwrap_or("N/A".into())),
     ("M", "timeused", "TIME", |row| short_duration(row.elapsed())),
     ("l", "timelimit", "TIME_LIMIT", |row| row.time_limit(short_duration)),
-    ("L", "timeleft", "TIME_LEFT", |row| time_left(row).map_or("UNLIMITED".into(), short_duration)),
+    ("L", "timeleft", "TIME_LEFT", |row| row.time_left().map_or("UNLIMITED".into(), short_duration)),
     ("V", "submittime", "SUBMIT_TIME", |row| values::time(row.job.created_at)),
     ("S", "starttime", "START_TIME", |row| row.expected_start().map_or("N/A".into(), values::time)),
     ("e", "endtime", "END_TIME", |row| row.expected_end().map_or("N/A".into(), values::time)),
@@ -85,10 +85,6 @@ static FIELDS: &[Field<Row>] = &[
 
 fn reason_or_node(row: &Row) -> String {
     if row.state() == JobState::PENDING || row.reason() != "None" { format!("({})", row.reason()) } else { row.node() }
-}
-
-fn time_left(row: &Row) -> Option<u64> {
-    Some(row.job.time_limit_seconds?.saturating_sub(row.elapsed()))
 }
 
 pub(in crate::slurm_commands) fn squeue(options: &Options, connect: Connect<'_>) -> Result<ExitCode> {
@@ -160,7 +156,7 @@ fn sort_value(row: &Row, field: &Field<Row>) -> ([i64; 2], String) {
         }
         "M" => row.elapsed() as i64,
         "l" => row.job.time_limit_seconds.map_or(i64::MAX, |seconds| seconds as i64),
-        "L" => time_left(row).map_or(i64::MAX, |seconds| seconds as i64),
+        "L" => row.time_left().map_or(i64::MAX, |seconds| seconds as i64),
         "m" => row.memory_mib().unwrap_or(0) as i64,
         _ => {
             let text = field.3(row);
