@@ -258,7 +258,7 @@ impl Job {
     }
 
     pub(crate) fn member_id(&self, index: u32) -> AllocationId {
-        let id = member_id(self.id(), index).ok().filter(|_| self.is_array());
+        let id = if self.is_array() { member_id(self.id(), index).ok() } else { None };
         id.unwrap_or_else(|| self.id().clone())
     }
 

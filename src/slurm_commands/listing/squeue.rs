@@ -170,9 +170,9 @@ fn sorted(rows: Vec<Row>, keys: &[SortKey]) -> Vec<Row> {
     let with_values = |row: Row| (Vec::from_iter(keys.iter().map(|(field, _)| sort_value(&row, field))), row);
     let mut rows = Vec::from_iter(rows.into_iter().map(with_values));
     rows.sort_by(|(one, _), (other, _)| {
-        let each =
+        let mut each =
             keys.iter().zip(one.iter().zip(other)).map(|((_, falls), (a, b))| if *falls { b.cmp(a) } else { a.cmp(b) });
-        each.fold(Ordering::Equal, Ordering::then)
+        each.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
     });
     rows.into_iter().map(|(_, row)| row).collect()
 }
