@@ -123,6 +123,20 @@ fn what_never_started_because_of_a_failure_waits_again_with_it_also_after_a_rest
 }
 
 #[test]
+fn logs_passes_over_an_attempt_that_never_started() {
+    let Some(lab) = Lab::open(json!({})) else { return };
+    lab.submit("train", "", "test -e fixed");
+    lab.submit("report", "--after train", "echo reported");
+    assert_eq!(lab.ended("report")["outcome"], "not_started");
+    assert!(lab.refuses(&["logs", "report"]).contains("has no log"));
+    write(lab.home.join("fixed"), "");
+    lab.alice(&["requeue", "train"]);
+    assert_eq!(lab.alice(&["logs", "--follow", "report"]), "reported\n");
+    assert_eq!(outcomes(&lab.ended("report")), ["not_started", "succeeded"]);
+    assert_eq!(lab.alice(&["logs", "report"]), "reported\n");
+}
+
+#[test]
 fn one_member_of_an_ended_array_runs_again() {
     let Some(lab) = Lab::open(json!({})) else { return };
     lab.submit("sweep", "--array 0-2", "echo $GPUFENCE_JOB $GPUFENCE_ATTEMPT >> ran");

@@ -15,7 +15,7 @@ use super::connect::{Connection, through_restarts, when_ready};
 use super::{jobs, output};
 use crate::client::Client;
 use crate::slurm_commands::BatchScript;
-use crate::wire::{AllocationId, State, Stream};
+use crate::wire::{AllocationId, Outcome, State, Stream};
 
 #[derive(Args)]
 pub(super) struct Logs {
@@ -53,13 +53,17 @@ impl Logs {
             while self.follow && attempt.state == State::Queued {
                 attempt = through_restarts(|| client.wait(&attempt.id, State::Active, Duration::from_secs(60)))?;
             }
+            let never_started = attempt.granted_at.is_none() || attempt.outcome == Some(Outcome::NotStarted);
+            if never_started && !attempts.is_empty() {
+                continue;
+            }
             if is_first {
                 let files = client.sent_launch(&attempt.id).ok().map(|launch| (launch.output, launch.error));
                 if let Some(file) = files.and_then(|(output, error)| error.filter(|_| self.stderr).or(output)) {
                     output::note(format_args!("the output of {} goes to {file}", attempt.id));
                 }
             }
-            if is_first || attempt.granted_at.is_some() {
+            if is_first || !never_started {
                 // A script of `sbatch` writes to a file. The log of errors names that, or says why there is none.
                 if !self.stderr && attempt.command.as_deref().and_then(BatchScript::of_command).is_some() {
                     print(&client, &attempt.id, Stream::Stderr, 0, self.follow, io::stderr())?;
