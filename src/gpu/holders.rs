@@ -62,7 +62,10 @@ impl Holders {
                 let start = thread_time();
                 let holders = scan(&wanted);
                 let mut state = lock(&shared);
-                (state.holders, state.debt) = (holders, thread_time().saturating_sub(start));
+                // Those that have left stay until the next round, so that `has_left` still knows of them.
+                state.holders.retain(|held| !held.holds());
+                state.holders.extend(holders);
+                state.debt = thread_time().saturating_sub(start);
             });
             state = lock(&self.state);
         }
