@@ -14,13 +14,6 @@ use crate::wire::{
 
 const PAGE_SIZE: usize = 1000;
 
-/// [`Jobs`], with each read straight into the place where it stays. A job is large, and a long queue has many.
-#[derive(serde::Deserialize)]
-struct SharedJobs {
-    jobs: Vec<Rc<Job>>,
-    next: Option<u64>,
-}
-
 impl Client {
     /// Queues a job or a whole array, all or nothing. Once this has returned, it survives a power cut.
     pub fn submit(&self, id: &AllocationId, request: &JobRequest) -> Result<Job, Error> {
@@ -104,9 +97,8 @@ impl Client {
             let (mut all, mut page) = (Vec::new(), fetch(filter.after)?);
             loop {
                 let following = page.1.map(|after| scope.spawn(move || fetch(Some(after))));
-                let SharedJobs { jobs, next } =
-                    serde_json::from_slice(&page.0).map_err(|cause| self.bad_answer(cause))?;
-                all.extend(jobs);
+                let Jobs { jobs, next } = serde_json::from_slice(&page.0).map_err(|cause| self.bad_answer(cause))?;
+                all.extend(jobs.into_iter().map(Rc::new));
                 page = match (following, next) {
                     (Some(thread), _) => thread.join().expect("no panic is survived")?,
                     (None, None) => return Ok(all),

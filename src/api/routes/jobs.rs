@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{AppendHeaders, IntoResponse, Response};
-use serde::{Deserialize, Serialize, Serializer};
+use serde::Deserialize;
 use utoipa::IntoParams;
 
 use crate::agent::{Caller, Found, RequeueScope, SearchWords, Selection, Snapshot, blocking};
@@ -210,20 +210,8 @@ async fn describe(
 ) -> Response {
     let view = if is_brief { view::brief_job_for } else { view::job_for };
     blocking(move || {
-        let jobs = found.iter().map(|one| view(&caller, &snapshot, one));
-        (AppendHeaders(next.map(|number| (NEXT_PAGE, number))), Json(LazyJobs { jobs, next })).into_response()
+        let jobs = found.iter().map(|one| view(&caller, &snapshot, one)).collect();
+        (AppendHeaders(next.map(|number| (NEXT_PAGE, number))), Json(Jobs { jobs, next })).into_response()
     })
     .await
-}
-
-/// [`Jobs`], of which only one at a time is in memory.
-#[derive(Serialize)]
-struct LazyJobs<I: Iterator<Item = Job> + Clone> {
-    #[serde(serialize_with = "one_by_one")]
-    jobs: I,
-    next: Option<u64>,
-}
-
-fn one_by_one<S: Serializer>(jobs: &(impl Iterator<Item = Job> + Clone), serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_seq(jobs.clone())
 }
