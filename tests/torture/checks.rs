@@ -56,7 +56,10 @@ pub fn after_restart(host: &Host, workers: &mut [Worker], operator: &Operator, r
     let all = list["allocations"].as_array().unwrap();
     let held: Vec<u32> = all.iter().flat_map(minors).collect();
     assert_eq!(held.len(), BTreeSet::from_iter(&held).len(), "a GPU has two owners: {list}");
-    let mut queue: Vec<&Value> = all.iter().filter(|one| !one["queue_position"].is_null()).collect();
+    // One that has left the queue and is not yet active has position 1, beside the first that still waits.
+    let is_starting = |one: &Value| one["waiting"]["detail"] == "its turn has come, and it is starting";
+    let mut queue: Vec<&Value> =
+        all.iter().filter(|one| !one["queue_position"].is_null() && !is_starting(one)).collect();
     queue.sort_by_key(|one| one["queue_position"].as_u64());
     let arrival = |one: &&Value| one["created_at"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
     assert!(
