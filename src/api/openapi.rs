@@ -33,9 +33,10 @@ pub(crate) fn document() -> Value {
                 continue;
             }
             let only = |applies: bool, codes: &'static [Code]| if applies { codes } else { &[] };
+            let uses_store = ["/allocations", "/jobs", "/reservations"].iter().any(|part| path.contains(part));
             let codes = [
                 ANY_CALL,
-                only(path.contains("/allocations") || path.contains("/reservations"), &[Code::StoreUnavailable]),
+                only(uses_store, &[Code::StoreUnavailable]),
                 only(method != "get", ANY_WRITE),
                 only(path.ends_with("/cgroups") || method == "patch", &[Code::LimitReached]),
                 only(path.ends_with("/verify"), &[Code::Unsatisfiable]),

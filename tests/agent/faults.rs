@@ -13,6 +13,7 @@ use crate::support::*;
 on_both_versions!(
     on_a_full_disk_only_grants_stop,
     a_nearly_full_disk_takes_no_new_command_and_keeps_the_rest_going,
+    on_a_full_disk_a_cancel_ends_the_job_and_says_that_it_is_not_final,
     on_a_read_only_disk_jobs_are_recovered_from_their_labels
 );
 
@@ -98,6 +99,29 @@ fn a_nearly_full_disk_takes_no_new_command_and_keeps_the_rest_going(mut host: Ho
 
     fs::remove_file(disk.path.join("filler")).unwrap();
     host.expect(201, "PUT", "/v1/jobs/new", job);
+}
+
+fn on_a_full_disk_a_cancel_ends_the_job_and_says_that_it_is_not_final(mut host: Host) {
+    let disk = Disk::new(&host);
+    disk.start(&mut host);
+    let job = json!({"gpu_count": 8, "requeue": true, "launch": {"command": ["sleep", "600"]}});
+    host.expect(201, "PUT", "/v1/jobs/running", job.clone());
+    host.becomes("running", "active");
+    host.expect(201, "PUT", "/v1/jobs/waiting", job);
+    assert!(fs::write(disk.path.join("filler"), vec![1; 4 << 20]).is_err());
+    for id in ["waiting", "running"] {
+        let detail = host.refused("store_unavailable", "DELETE", &format!("/v1/jobs/{id}"), Value::Null);
+        assert!(detail.contains("has taken effect") && detail.contains("full"), "{detail}");
+        host.becomes(id, "released");
+    }
+
+    fs::remove_file(disk.path.join("filler")).unwrap();
+    host.expect(200, "DELETE", "/v1/jobs/running", Value::Null);
+    host.crash();
+    disk.start(&mut host);
+    for id in ["waiting", "running"] {
+        assert_eq!(host.expect(200, "GET", &format!("/v1/jobs/{id}"), Value::Null)["outcome"], "cancelled");
+    }
 }
 
 fn on_a_read_only_disk_jobs_are_recovered_from_their_labels(mut host: Host) {

@@ -86,7 +86,7 @@ pub(super) async fn job(call: Call, Named(id): Named, Query(wait): Query<WaitFor
 
 /// Cancel a job, an array or a member
 ///
-/// No further attempt follows. It answers at once, and does not wait for the processes to end.
+/// No further attempt follows. It answers once that is stored, and does not wait for the processes to end.
 #[utoipa::path(delete, path = "/v1/jobs/{id}", tag = "jobs", params(("id" = AllocationId, Path), Cancel), responses(
     (status = 200, description = "It has ended, now or earlier", body = Job),
     (status = 202, description = "It is ending", body = Job),

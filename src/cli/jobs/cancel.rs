@@ -16,7 +16,7 @@ use crate::cli::connect::{Connection, through_restarts, when_ready};
 use crate::cli::{output, request};
 use crate::client::Client;
 use crate::model::words;
-use crate::wire::{self, Job, JobFilter, Outcome, State};
+use crate::wire::{self, Code, Job, JobFilter, Outcome, State};
 
 /// How long to wait, for all the jobs together, before reporting some as still ending.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -66,8 +66,11 @@ impl Cancel {
                     cancelled.push(Cancelled { job, had_ended: before.ended_at.is_some(), at: Timestamp::now() })
                 }
                 Err(error) => {
-                    let error = anyhow::Error::new(error).context(format!("cannot cancel {}", before.id));
-                    status = output::report(&error, 1);
+                    let what = match error.code() {
+                        Some(Code::StoreUnavailable) => format!("the cancel of {} is not final", before.id),
+                        _ => format!("cannot cancel {}", before.id),
+                    };
+                    status = output::report(&anyhow::Error::new(error).context(what), 1);
                 }
             }
         }

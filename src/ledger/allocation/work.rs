@@ -191,8 +191,9 @@ impl Allocations<'_> {
     pub(in crate::ledger) fn answer_change(&mut self, id: &AllocationId) {
         let is_job = self.current(id).is_none_or(|record| record.attempt.is_some());
         let Some(call) = self.work.call(id).filter(|_| is_job) else { return self.answer(id, false) };
-        // To end or extend what runs has to work on a full disk too.
-        let needs_store = matches!(call.command, Command::Update(..) | Command::Requeue(_));
+        // Its label keeps the extension of an attempt that runs. A cancel has to outlast the cgroup.
+        let is_running = self.records.get(id).is_some_and(|record| record.is_fenced());
+        let needs_store = !(is_running && matches!(call.command, Command::Change { .. }));
         let answer = self.answer_about(id, false);
         self.storage.reply_once_synced(PendingReply { ticket: call.ticket, id: id.clone(), answer, needs_store });
         self.finish(id);
@@ -202,8 +203,8 @@ impl Allocations<'_> {
         let PendingReply { ticket, id, answer, needs_store } = reply;
         let result = match stored {
             Err(cause) if needs_store => Err(Code::StoreUnavailable.because(format!(
-                "{id} is changed as asked, but that is lost if the agent or the host stops before the store works \
-                 again: {cause}"
+                "{cause}. The request for {id} has taken effect, but may be undone if the agent or the host stops \
+                 before the store works again. Repeat it until it succeeds"
             ))),
             _ => Ok(answer),
         };

@@ -65,8 +65,6 @@ pub(super) struct World {
     pub inbox: VecDeque<Event>,
     pub watched: BTreeMap<AllocationId, u32>,
     pub replies: BTreeMap<Ticket, Result<Answer, Refusal>>,
-    /// The calls that were answered when a save or a sync had just failed.
-    pub answered_unstored: BTreeSet<Ticket>,
     pub runs: Vec<Run>,
     /// Each allocation whose processes were signalled, as it was then, whether with SIGKILL, and when.
     pub signalled: Vec<(Record, bool, Now)>,
@@ -134,7 +132,6 @@ impl World {
             inbox: VecDeque::new(),
             watched: BTreeMap::new(),
             replies: BTreeMap::new(),
-            answered_unstored: BTreeSet::new(),
             runs: Vec::new(),
             signalled: Vec::new(),
             early_signals: Vec::new(),
@@ -213,17 +210,13 @@ impl World {
             assert!(count < 100_000, "the ledger does not come to rest");
             self.now = self.now.plus(Duration::from_micros(1));
             self.is_store_behind |= matches!(event, Event::Synced(_, Err(_)));
-            let has_store_failed = matches!(event, Event::Saved(_, Err(_)) | Event::Synced(_, Err(_)));
             let mut effects = self.ledger.apply(event, self.now);
             if self.bug == Some(Bug::StoresLast) {
                 effects.sort_by_key(|it| matches!(it, Effect::Store(StoreEffect::Label(_) | StoreEffect::Save(_))));
             }
             for effect in effects {
                 match effect {
-                    Effect::Publish(Notice::Reply(ticket, reply)) => {
-                        self.answered_unstored.extend(has_store_failed.then_some(ticket));
-                        replies.push((ticket, reply));
-                    }
+                    Effect::Publish(Notice::Reply(ticket, reply)) => replies.push((ticket, reply)),
                     Effect::Publish(Notice::Abort(cause)) => panic!("the agent does not start: {cause}"),
                     Effect::Publish(Notice::Changed(id, _)) if self.is_recorded => drop(changed.insert(id)),
                     Effect::Publish(_) => {}

@@ -87,15 +87,50 @@ fn a_slow_sync_delays_the_answer_to_a_cancel_and_not_its_sigterm() {
 }
 
 #[test]
-fn on_a_full_disk_a_change_takes_effect_and_only_a_cancel_is_called_done() {
+fn on_a_full_disk_a_change_takes_effect_and_is_not_called_done() {
     let mut world = World::new();
     world.ask(root(), "all", Request::gpus(GPUS)).unwrap();
     world.submit("job", job("true")).unwrap();
     world.store.is_full = true;
     assert_eq!(world.call(root(), "job", Command::Update(None, HOLD)), Err(Code::StoreUnavailable));
     assert!(world.record("job").delay.is_held);
-    world.cancel("job");
-    assert_eq!(world.record("job").outcome(), Some(Outcome::Cancelled));
+    let lower = Command::Change { time_limit: None, priority: Some(-1) };
+    assert_eq!(world.call(root(), "job", lower), Err(Code::StoreUnavailable));
+}
+
+#[test]
+fn a_cancel_on_a_full_disk_ends_the_job_and_is_called_done_only_once_it_is_stored() {
+    let cancel = || Command::Cancel { grace: GRACE, reason: None };
+    let release = || Command::Release { grace: Some(GRACE), reason: None };
+    let cases: [(&str, &dyn Fn() -> Command); 5] =
+        [("running", &cancel), ("running", &release), ("waiting", &cancel), ("sweep", &cancel), ("sweep-1", &cancel)];
+    for (name, command) in cases {
+        let mut world = World::new();
+        world.submit("running", submission("stubborn", Request { requeue: true, ..Request::gpus(GPUS) })).unwrap();
+        world.submit("waiting", job("true")).unwrap();
+        world.submit("sweep", array("sweep", "true", 1, Terms::default())).unwrap();
+        world.store.is_full = true;
+        for _repeat in 0..2 {
+            assert_eq!(world.call(root(), name, command()), Err(Code::StoreUnavailable), "{name}");
+            world.pass(GRACE + MOMENT);
+            assert_eq!(world.outcome(name), Some(Outcome::Cancelled), "{name}");
+        }
+        world.store.is_full = false;
+        assert!(world.call(root(), name, command()).is_ok(), "{name}");
+        world.cut_power(usize::MAX);
+        world.start();
+        assert_eq!(world.outcome(name), Some(Outcome::Cancelled), "{name}");
+    }
+}
+
+#[test]
+fn a_running_job_is_extended_on_a_full_disk_and_its_label_keeps_that() {
+    let mut world = World::new();
+    world.submit("job", submission("stubborn", Request { time_limit_seconds: Some(60), ..Request::gpus(1) })).unwrap();
+    world.store.is_full = true;
+    world.call(root(), "job", Command::Change { time_limit: Some(seconds(600)), priority: None }).unwrap();
+    world.restart();
+    assert_eq!(world.record("job").time_limit, Some(seconds(600)));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A cancel, a hold and a time to begin stand once they have been answered, also through a power cut.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::checks::promise;
 use super::{Loss, Simulation, job_of, member_of};
@@ -11,8 +11,7 @@ use crate::model::*;
 /// Each key is the id of a job, an array or a member.
 #[derive(Default)]
 pub(super) struct Control {
-    /// With whether the store worked. A cancel is answered even if not.
-    cancelled: BTreeMap<AllocationId, bool>,
+    cancelled: BTreeSet<AllocationId>,
     /// With the call that has ordered it.
     held: BTreeMap<AllocationId, Ticket>,
     /// The calls that have been sent for each job, answered or not.
@@ -30,7 +29,7 @@ impl Control {
             // A cancel that came after the end has done nothing. `reruns` checks that any other is final.
             Command::Requeue(_) => {
                 self.requeues.entry(id.clone()).or_default().push(*ticket);
-                self.cancelled.retain(|cancelled, _| job_of(cancelled) != *id);
+                self.cancelled.retain(|cancelled| job_of(cancelled) != *id);
             }
             _ => {}
         }
@@ -56,9 +55,9 @@ impl Control {
 
 impl Simulation {
     /// For a call that has been answered with yes.
-    pub(super) fn check_order_is_synced(&self, Call { id, command, ticket, .. }: &Call) -> Result<(), String> {
+    pub(super) fn check_order_is_synced(&self, Call { id, command, .. }: &Call) -> Result<(), String> {
         let synced = self.world.store.synced();
-        let is_final = !self.world.answered_unstored.contains(ticket) && self.control.requeues(id) == 0;
+        let is_final = self.control.requeues(id) == 0;
         if matches!(command, Command::Cancel { .. }) && is_final && self.jobs.acknowledged.contains_key(id) {
             let job = synced.job(id).unwrap();
             let is_last = |attempt: &AllocationId| synced.records.get(attempt).is_some_and(|it| it.is_last_attempt());
@@ -72,7 +71,7 @@ impl Simulation {
         let control = &mut self.control;
         match command {
             Command::Cancel { .. } if !control.is_requeued_after(id, *ticket) => {
-                *control.cancelled.entry(member_of(id)).or_default() |= !self.world.answered_unstored.contains(ticket);
+                control.cancelled.insert(member_of(id));
             }
             Command::Submit(new) if new.request.terms.hold => {
                 control.held.entry(id.clone()).or_insert(Ticket(0));
@@ -87,7 +86,7 @@ impl Simulation {
     }
 
     pub(super) fn forget_lost_orders(&mut self, loss: Loss) {
-        self.control.cancelled.retain(|_, is_stored| *is_stored && loss != Loss::Store);
+        self.control.cancelled.retain(|_| loss != Loss::Store);
         self.control.held.retain(|_, _| loss != Loss::Store);
     }
 
@@ -96,8 +95,8 @@ impl Simulation {
         let (id, cancelled) = (&record.id, &self.control.cancelled);
         if !cancelled.is_empty() {
             // The cancel of an array does not wait for the starts that are under way. It kills them.
-            let is_cancelled = cancelled.contains_key(&member_of(id))
-                || (cancelled.contains_key(&job_of(id)) && !self.jobs.doomed.contains(id));
+            let is_cancelled = cancelled.contains(&member_of(id))
+                || (cancelled.contains(&job_of(id)) && !self.jobs.doomed.contains(id));
             promise!(self, CancelledNeverStarts, !is_cancelled, "{id} has started after its cancel");
         }
         Ok(())
