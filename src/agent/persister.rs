@@ -48,7 +48,13 @@ impl Persister {
     /// Gives the result of a quick effect.
     pub(super) fn run(&mut self, effect: StoreEffect) -> Option<Event> {
         Some(match effect {
-            StoreEffect::Open => Event::StoreOpened(self.open().map_err(unreadable)),
+            StoreEffect::Open => {
+                let opened = self.open().map_err(unreadable);
+                if let Some(Err(error)) = self.store.as_ref().map(Store::fill_reserve) {
+                    tracing::debug!("{error:#}");
+                }
+                Event::StoreOpened(opened)
+            }
             StoreEffect::LookUp(lookup) => {
                 Event::LookedUp(lookup.id.clone(), self.with_store("read", |store| store.look_up(&lookup)))
             }

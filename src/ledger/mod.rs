@@ -200,8 +200,9 @@ impl Ledger {
             self.pass_on_changes();
             if let Some(call) = self.work.next_call() {
                 self.on_call(call);
-            } else if let Some(orders) =
-                self.recovery.is_done().then(|| self.node.jobs.work(&self.node.records, self.clock.now())).flatten()
+            } else if self.recovery.is_done()
+                && let Some(orders) =
+                    self.node.jobs.work(&self.node.records, self.storage.is_working(), self.clock.now())
             {
                 self.carry_out(orders);
             } else if self.move_queue() {

@@ -200,6 +200,7 @@ impl Storage {
             inventory: (self.saved_inventory.replace(inventory.clone()).as_ref() != Some(inventory))
                 .then(|| inventory.clone()),
             checkpoint: None,
+            may_use_reserve: !self.replies.is_empty(),
         };
         // A member is never stored without its attempt. One whose grant cannot be stored yet goes as it was queued.
         for (job, index) in &batch.members {

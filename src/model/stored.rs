@@ -24,6 +24,8 @@ pub(crate) struct Batch {
     pub run_times: Vec<(OwnerKey, RunTimes)>,
     pub inventory: Option<Arc<Inventory>>,
     pub checkpoint: Option<Checkpoint>,
+    /// A caller waits to hear that its change to a job is stored. On a full disk, room is kept for that.
+    pub may_use_reserve: bool,
 }
 
 /// What an earlier run left in the store.

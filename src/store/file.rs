@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, ErrorCode};
+use rusqlite::{Connection, ErrorCode, ffi};
 
 use crate::format::FORMAT;
 
@@ -33,6 +33,14 @@ pub(super) fn is_damage(error: &anyhow::Error) -> bool {
     matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown))
         || error.is::<Damaged>()
         || error.is::<rusqlite::types::FromSqlError>()
+}
+
+/// The log's index grows too, and SQLite reports a failure of that as an error of I/O.
+pub(super) fn is_disk_full(error: &anyhow::Error) -> bool {
+    let cause = error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error);
+    cause.is_some_and(|cause| {
+        cause.code == ErrorCode::DiskFull || cause.extended_code.get() == ffi::SQLITE_IOERR_SHMSIZE
+    })
 }
 
 /// Opens or makes the file, checks it, and has `prepare` bring it from the format that it has to the present one.

@@ -14,6 +14,7 @@ mod migrate;
 mod numbers;
 mod prune;
 mod read;
+mod reserve;
 mod run_times;
 mod schema;
 #[cfg(test)]
@@ -38,6 +39,7 @@ use inventory_copy::InventoryCopy;
 pub(crate) use launches::{LaunchBytes, bytes_of as bytes_of_launch};
 pub(crate) use migrate::Host;
 pub(crate) use numbers::Numbers;
+use reserve::Reserve;
 
 const FILE: &str = "state.db";
 const MAX_RELEASED: i64 = 100_000;
@@ -53,6 +55,7 @@ pub(crate) struct Store {
     path: PathBuf,
     inode: u64,
     inventory_copy: InventoryCopy,
+    reserve: Reserve,
     max_released: i64,
     /// What one user's logs and launches may take together.
     max_user_bytes: u64,
@@ -85,7 +88,8 @@ impl Store {
         })?;
         migrate::owners::give_uids(&mut connection, host)?;
         connection.execute_batch(schema::TOTALS)?;
-        let inventory_copy = InventoryCopy::new(path.parent().unwrap_or(path));
+        let state_dir = path.parent().unwrap_or(path);
+        let inventory_copy = InventoryCopy::new(state_dir);
         let mut contents = load::contents(&mut connection, damage)?;
         contents.inventory = contents.inventory.or_else(|| inventory_copy.read());
         let intervals = connection.query_row("SELECT count(*) FROM usage", [], |row| row.get(0))?;
@@ -100,6 +104,7 @@ impl Store {
                 path: path.to_owned(),
                 inode: fs::metadata(path)?.ino(),
                 inventory_copy,
+                reserve: Reserve::new(state_dir),
                 max_released: MAX_RELEASED,
                 max_user_bytes,
                 released_since_pruning: 0,
@@ -135,7 +140,20 @@ impl Store {
         result
     }
 
+    /// Keeps room on the disk for the saves that may use the reserve.
+    pub(crate) fn fill_reserve(&self) -> Result<()> {
+        self.reserve.fill().context("cannot keep room for the store")
+    }
+
     fn write(&mut self, batch: &Batch) -> Result<()> {
+        if batch.may_use_reserve {
+            self.reserve.clone().use_for(|| self.write_once(batch))
+        } else {
+            self.write_once(batch)
+        }
+    }
+
+    fn write_once(&mut self, batch: &Batch) -> Result<()> {
         let turn = self.checkpointer.writers_turn();
         let transaction = self.connection.transaction()?;
         write::Writer::new(&transaction).batch(batch)?;

@@ -13,7 +13,8 @@ use crate::support::*;
 on_both_versions!(
     on_a_full_disk_only_grants_stop,
     a_nearly_full_disk_takes_no_new_command_and_keeps_the_rest_going,
-    on_a_full_disk_a_cancel_ends_the_job_and_says_that_it_is_not_final,
+    on_a_full_disk_a_cancel_is_final,
+    a_cancel_that_cannot_be_stored_ends_the_job_and_says_so,
     on_a_read_only_disk_jobs_are_recovered_from_their_labels
 );
 
@@ -101,14 +102,52 @@ fn a_nearly_full_disk_takes_no_new_command_and_keeps_the_rest_going(mut host: Ho
     host.expect(201, "PUT", "/v1/jobs/new", job);
 }
 
-fn on_a_full_disk_a_cancel_ends_the_job_and_says_that_it_is_not_final(mut host: Host) {
-    let disk = Disk::new(&host);
-    disk.start(&mut host);
-    let job = json!({"gpu_count": 8, "requeue": true, "launch": {"command": ["sleep", "600"]}});
+/// One job runs and one waits, each of which would run again after a crash.
+fn with_two_jobs(host: &mut Host) -> Disk {
+    let disk = Disk::new(host);
+    disk.start(host);
+    let job = json!({"gpu_count": 8, "requeue": true, "retries": 1, "launch": {"command": ["sleep", "600"]}});
     host.expect(201, "PUT", "/v1/jobs/running", job.clone());
     host.becomes("running", "active");
     host.expect(201, "PUT", "/v1/jobs/waiting", job);
-    assert!(fs::write(disk.path.join("filler"), vec![1; 4 << 20]).is_err());
+    disk
+}
+
+fn assert_both_are_cancelled(host: &Host) {
+    for id in ["waiting", "running"] {
+        let job = host.expect(200, "GET", &format!("/v1/jobs/{id}?wait_seconds=60"), Value::Null);
+        assert_eq!((&job["outcome"], job["attempts"].as_array().unwrap().len()), (&json!("cancelled"), 1), "{id}");
+    }
+}
+
+fn on_a_full_disk_a_cancel_is_final(mut host: Host) {
+    let disk = with_two_jobs(&mut host);
+    let reserve = || fs::metadata(disk.path.join("reserve")).unwrap().len();
+    let whole = reserve();
+    assert!(fs::write(disk.path.join("filler"), vec![1; 8 << 20]).is_err());
+    host.refused("store_unavailable", "PUT", "/v1/allocations/new", json!({"gpu_count": 0}));
+    assert_eq!(reserve(), whole);
+    for id in ["waiting", "running"] {
+        assert!(host.call("DELETE", &format!("/v1/jobs/{id}"), Value::Null).0 < 300);
+        host.becomes(id, "released");
+    }
+    assert!(reserve() < whole);
+    host.crash();
+
+    fs::remove_file(disk.path.join("filler")).unwrap();
+    disk.start(&mut host);
+    assert_both_are_cancelled(&host);
+    assert_eq!(reserve(), whole);
+}
+
+fn a_cancel_that_cannot_be_stored_ends_the_job_and_says_so(mut host: Host) {
+    let disk = with_two_jobs(&mut host);
+    // The agent may take its room again between the two steps.
+    eventually("a disk that is full to the last byte", || {
+        let _ = fs::remove_file(disk.path.join("reserve"));
+        let filler = fs::OpenOptions::new().append(true).create(true).open(disk.path.join("filler"));
+        filler.unwrap().write_all(&vec![1; 8 << 20]).is_err() && !disk.path.join("reserve").exists()
+    });
     for id in ["waiting", "running"] {
         let detail = host.refused("store_unavailable", "DELETE", &format!("/v1/jobs/{id}"), Value::Null);
         assert!(detail.contains("has taken effect") && detail.contains("full"), "{detail}");
@@ -119,9 +158,7 @@ fn on_a_full_disk_a_cancel_ends_the_job_and_says_that_it_is_not_final(mut host: 
     host.expect(200, "DELETE", "/v1/jobs/running", Value::Null);
     host.crash();
     disk.start(&mut host);
-    for id in ["waiting", "running"] {
-        assert_eq!(host.expect(200, "GET", &format!("/v1/jobs/{id}"), Value::Null)["outcome"], "cancelled");
-    }
+    assert_both_are_cancelled(&host);
 }
 
 fn on_a_read_only_disk_jobs_are_recovered_from_their_labels(mut host: Host) {

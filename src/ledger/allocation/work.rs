@@ -204,7 +204,7 @@ impl Allocations<'_> {
         let result = match stored {
             Err(cause) if needs_store => Err(Code::StoreUnavailable.because(format!(
                 "{cause}. The request for {id} has taken effect, but may be undone if the agent or the host stops \
-                 before the store works again. Repeat it until it succeeds"
+                 before the store works again. In that case, repeat it"
             ))),
             _ => Ok(answer),
         };

@@ -40,6 +40,8 @@ pub(super) enum Chore {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Backlog {
     chores: Vector<Chore>,
+    /// Put off while the store fails. Their records would pile up, and a cancel would have to be saved with all of them.
+    awaiting_store: Vector<Chore>,
     /// How many more steps may be taken before the next tick.
     allowance: usize,
 }
@@ -63,7 +65,15 @@ impl Jobs {
     }
 
     /// Takes one step, if there is one to take in this slice. Chores take turns, so a long one holds up no other.
-    pub(in crate::ledger) fn work(&mut self, records: &Records, now: Now) -> Option<Vec<Order>> {
+    pub(in crate::ledger) fn work(
+        &mut self,
+        records: &Records,
+        is_store_working: bool,
+        now: Now,
+    ) -> Option<Vec<Order>> {
+        while is_store_working && let Some(chore) = self.backlog.awaiting_store.pop_front() {
+            self.backlog.push(chore);
+        }
         if let Some(check) = self.faults.due_check(now) {
             return Some(vec![check]);
         }
@@ -75,6 +85,10 @@ impl Jobs {
         self.backlog.allowance = self.backlog.allowance.checked_sub(usize::from(!self.backlog.is_empty()))?;
         let mut chore = self.backlog.chores.pop_front()?;
         let (orders, has_more) = match &mut chore {
+            Chore::EndUnopened(_) if !is_store_working => {
+                self.backlog.awaiting_store.push_back(chore);
+                return Some(Vec::new());
+            }
             Chore::EndUnopened(id) => {
                 let is_stopped = self.get(id).is_some_and(|job| job.stopped.is_some());
                 let order = if is_stopped { self.open_lowest(id) } else { None };

@@ -109,18 +109,38 @@ fn a_cancel_on_a_full_disk_ends_the_job_and_is_called_done_only_once_it_is_store
         world.submit("running", submission("stubborn", Request { requeue: true, ..Request::gpus(GPUS) })).unwrap();
         world.submit("waiting", job("true")).unwrap();
         world.submit("sweep", array("sweep", "true", 1, Terms::default())).unwrap();
+        let attempt = if name == "sweep" { "sweep-1" } else { name };
         world.store.is_full = true;
         for _repeat in 0..2 {
             assert_eq!(world.call(root(), name, command()), Err(Code::StoreUnavailable), "{name}");
             world.pass(GRACE + MOMENT);
-            assert_eq!(world.outcome(name), Some(Outcome::Cancelled), "{name}");
+            assert_eq!(world.record(attempt).outcome(), Some(Outcome::Cancelled), "{name}");
         }
         world.store.is_full = false;
         assert!(world.call(root(), name, command()).is_ok(), "{name}");
         world.cut_power(usize::MAX);
         world.start();
-        assert_eq!(world.outcome(name), Some(Outcome::Cancelled), "{name}");
+        world.pass(MOMENT);
+        assert_eq!(world.record(attempt).outcome(), Some(Outcome::Cancelled), "{name}");
+        assert!(name == "sweep-1" || world.outcome(name) == Some(Outcome::Cancelled), "{name}");
     }
+}
+
+#[test]
+fn a_cancelled_array_gets_its_records_only_once_the_store_works_again() {
+    let mut world = World::new();
+    world.ask(root(), "all", Request::gpus(GPUS)).unwrap();
+    world.submit("sweep", array("sweep", "true", SIZE, Terms::default())).unwrap();
+    world.store.is_full = true;
+    let cancel = || Command::Cancel { grace: GRACE, reason: None };
+    assert_eq!(world.call(root(), "sweep", cancel()), Err(Code::StoreUnavailable));
+    world.pass(seconds(60));
+    assert!(world.ledger.node().records().count() < 20 && world.ledger.next_tick().is_none());
+
+    world.store.is_full = false;
+    world.call(root(), "sweep", cancel()).unwrap();
+    world.pass(MOMENT);
+    assert_eq!(world.job("sweep").outcomes, [(Outcome::Cancelled, SIZE)].into());
 }
 
 #[test]
