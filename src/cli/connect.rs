@@ -3,8 +3,10 @@
 use std::fs;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 
 use super::{output, simulate};
@@ -12,6 +14,9 @@ use crate::client::ssh::Destination;
 use crate::client::{Builder, Client, DEFAULT_SOCKET};
 pub(super) use crate::client::{through_restarts, when_ready};
 use crate::config;
+
+/// Slurm's own commands wait about as long for their controller.
+const RESTART_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 #[command(next_help_heading = "Reaching the agent")]
@@ -63,20 +68,26 @@ impl Connection {
         ))
     }
 
-    /// For Slurm's commands. A job's own calls must outlast a restart of the agent, so there it need not be listening.
+    /// For Slurm's commands, whose callers may take a failure for the end of their job. So it waits for an agent that
+    /// restarts. A job's own calls must outlast a longer pause, so there the agent need not be listening.
     pub(super) fn socket_client(&self, name: &str) -> Result<Client> {
         // They take users, groups and the node's name from the host that they run on.
         self.refuse_ssh("it", &format!("{name} …"))?;
+        let (deadline, is_expected) = (Instant::now() + RESTART_PATIENCE, self.agent.is_some() || is_agent_installed());
         let is_in_job = std::env::var_os("GPUFENCE_ALLOCATION").is_some();
-        let client = match self.agent.as_deref().filter(|address| is_in_job && !address.is_empty()) {
-            Some(address) => self.builder(address)?.build()?,
-            None => self.client()?,
-        };
-        anyhow::ensure!(
-            !client.address().contains("://"),
+        let named = self.agent.as_deref().filter(|address| !address.is_empty());
+        ensure!(
+            named.is_none_or(|it| !it.contains("://")),
             "it needs the agent's Unix socket, and GPUFENCE_AGENT is a URL"
         );
-        Ok(client)
+        let socket = loop {
+            match (self.own_socket(), named) {
+                (Err(_), _) if is_expected && Instant::now() < deadline => sleep(Duration::from_millis(100)),
+                (Err(_), Some(socket)) if is_in_job => break socket.to_owned(),
+                (found, _) => break found?,
+            }
+        };
+        Ok(self.builder(&socket)?.build()?)
     }
 
     /// A builder with the credentials that the flags give.

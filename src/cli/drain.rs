@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 
 use super::connect::{Connection, through_restarts, when_ready};
-use super::{jobs, manage, output, request};
+use super::{manage, output, request};
 use crate::client::{self, Client};
 use crate::wire::{AllocationId, Cordon, Gpu, GpuId, ReleaseReason, Withheld, WithheldReason};
 
@@ -99,7 +99,7 @@ fn cordon_of(gpu: &Gpu) -> Option<&Withheld> {
 
 /// One line for each allocation or stray process that is on these GPUs.
 fn obstacles(client: &Client, gpus: &[Gpu]) -> Result<BTreeSet<String>, client::Error> {
-    let allocations = jobs::active(client)?;
+    let allocations = client.active_allocations()?;
     let describe = |id: &AllocationId| match allocations.iter().find(|one| one.id == *id) {
         Some(one) => format!("{id} of {}", one.owner.as_deref().unwrap_or("nobody (adopted)")),
         None => id.to_string(),

@@ -38,7 +38,7 @@ pub(super) fn wait_for_grant(client: &Client, id: &AllocationId, request: &Reque
 
 fn describe(client: &Client, waiting: &Allocation) -> Result<String, client::Error> {
     let mut held: BTreeMap<String, Vec<String>> = BTreeMap::new();
-    for other in jobs::active(client)?.iter().filter(|other| !other.gpus.is_empty()) {
+    for other in client.active_allocations()?.iter().filter(|other| !other.gpus.is_empty()) {
         let holder = format!("{} ({})", other.owner.as_deref().map_or("adopted", output::owner), other.id);
         held.entry(holder).or_default().extend(other.gpus.iter().map(|gpu| gpu.index.to_string()));
     }

@@ -4,6 +4,7 @@
 
 mod builder;
 mod jobs;
+mod pages;
 mod retry;
 mod routes;
 pub(crate) mod ssh;

@@ -17,10 +17,10 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::unistd::{User, gethostname, getuid};
 
-use crate::client::Client;
+use crate::client::{self, Client};
 use crate::model::words;
 use options::Options;
 pub(crate) use start::BatchScript;
@@ -34,6 +34,15 @@ const LABEL_PREFIX: &str = "slurm.";
 
 /// Gives a client of the agent. It is called only by a command that needs one.
 pub(crate) type Connect<'a> = &'a dyn Fn() -> Result<Client>;
+
+/// Why jobs cannot be read, in Slurm's words. Clients go by them to tell a job that has ended from one that they cannot see.
+#[derive(Debug, thiserror::Error)]
+enum LoadError {
+    #[error("Unable to contact slurm controller")]
+    NoAgent,
+    #[error("Invalid job id specified")]
+    NoSuchJob,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Program {
@@ -102,17 +111,23 @@ impl Program {
 
     /// Writes a line to standard error, after the command's name.
     fn say(self, text: impl Display) {
-        let _ =
-            io::stderr().write_all(format!("{}: {}\n", self.name(), words::for_terminal(&text.to_string())).as_bytes());
+        write_error(self.name(), text);
     }
 
     pub(crate) fn main(self, arguments: Vec<OsString>, connect: Connect<'_>) -> ExitCode {
-        self.execute(arguments, connect).unwrap_or_else(|error| {
+        self.execute(arguments, &|| connect().context(LoadError::NoAgent)).unwrap_or_else(|mut error| {
             // Whoever was reading has seen enough.
             if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
                 return ExitCode::from(128 + libc::SIGPIPE as u8);
             }
-            self.say(format_args!("error: {error:#}"));
+            if error.downcast_ref().is_some_and(client::Error::is_restart) {
+                error = error.context(LoadError::NoAgent);
+            }
+            if error.is::<LoadError>() && matches!(self, Self::Squeue | Self::Scontrol) {
+                write_error("slurm_load_jobs error", format_args!("{error:#}"));
+            } else {
+                self.say(format_args!("error: {error:#}"));
+            }
             ExitCode::FAILURE
         })
     }
@@ -138,6 +153,10 @@ impl Program {
             Self::Scontrol => scontrol::scontrol(&options, connect),
         }
     }
+}
+
+fn write_error(prefix: &str, text: impl Display) {
+    let _ = io::stderr().write_all(format!("{prefix}: {}\n", words::for_terminal(&text.to_string())).as_bytes());
 }
 
 /// Clients ask these two whether an account exists before they use it, and take an empty list for a yes.

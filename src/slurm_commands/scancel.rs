@@ -1,7 +1,6 @@
 //! `scancel`: end jobs, or send them a signal.
 
 use std::process::ExitCode;
-use std::rc::Rc;
 
 use anyhow::{Result, bail, ensure};
 use nix::sys::signal::Signal;
@@ -37,11 +36,16 @@ pub(super) fn scancel(options: &Options, connect: Connect<'_>) -> Result<ExitCod
     let mut status = ExitCode::SUCCESS;
     // The newest first, so that none starts on what an earlier one leaves.
     for (name, id) in targets(&names, &selection, options.has("quiet"), &client)?.into_iter().rev() {
-        let done = match signal {
-            Some(signal) if signal.0 != Signal::SIGKILL || to != Recipients::Others => {
-                when_ready(|| client.signal_job(&id, &JobSignal { to, ..JobSignal::new(signal) }))
+        let only_signals = signal.filter(|signal| signal.0 != Signal::SIGKILL || to != Recipients::Others);
+        if options.has("verbose") {
+            let what = only_signals.map_or("Terminating".into(), |signal| format!("Signal {} to", signal.0 as i32));
+            Program::Scancel.say(format_args!("{what} job {name}"));
+        }
+        let done = match only_signals {
+            Some(signal) => when_ready(|| client.signal_job(&id, &JobSignal { to, ..JobSignal::new(signal) })),
+            None => {
+                when_ready(|| client.cancel(&id, &Cancel { grace_seconds: signal.map(|_| 0), ..Cancel::default() }))
             }
-            _ => when_ready(|| client.cancel(&id, &Cancel { grace_seconds: signal.map(|_| 0), ..Cancel::default() })),
         };
         match done {
             Err(error) if error.code() != Some(Code::WrongState) || !(names.is_empty() || options.has("quiet")) => {
@@ -63,11 +67,7 @@ fn targets(
 ) -> Result<Vec<(String, AllocationId)>> {
     let mut jobs = Vec::new();
     if names.is_empty() {
-        jobs = client
-            .all_jobs(&JobFilter { ended: Some(false), ..selection.filter() })?
-            .into_iter()
-            .map(Rc::unwrap_or_clone)
-            .collect();
+        jobs = client.all_jobs(JobFilter { ended: Some(false), ..selection.filter() }).collect::<Result<_, _>>()?;
     }
     for name in names {
         let found = name.jobs(client)?;

@@ -357,7 +357,7 @@ pub struct JobFilter {
     #[serde(default)]
     #[param(required = false)]
     pub newest_first: bool,
-    /// A job whose only attempt is still queued lists none. That halves the size of a long queue.
+    /// Leaves out a job's `command`, its fields that are null, and its only attempt if that is still queued.
     #[serde(default)]
     #[param(required = false)]
     pub brief: bool,

@@ -119,7 +119,7 @@ fn pages_and_filters_have_each_job_and_each_member_once() {
 }
 
 #[test]
-fn a_brief_list_leaves_out_only_an_attempt_that_has_never_started() {
+fn a_brief_list_leaves_out_only_nulls_the_command_and_an_attempt_that_has_never_started() {
     let Some(lab) = Lab::open(json!({})) else { return };
     lab.grant_gpus("holder", 8);
     lab.submit("next", "--memory 1G", "true");
@@ -132,6 +132,7 @@ fn a_brief_list_leaves_out_only_an_attempt_that_has_never_started() {
     // It moves with the clock.
     assert!(next["likely_start"].is_string());
     whole["jobs"][1]["likely_start"] = next["likely_start"].clone();
+    whole["jobs"][1].as_object_mut().unwrap().retain(|name, value| name != "command" && !value.is_null());
     assert_eq!(&whole["jobs"][1], next);
 }
 

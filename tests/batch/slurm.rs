@@ -33,9 +33,7 @@ impl Cluster {
         Some(Self(lab))
     }
 
-    /// What a script prints, with its errors. It must succeed.
-    #[track_caller]
-    fn shell(&self, script: &str) -> String {
+    fn command(&self, script: &str) -> Command {
         let lab = &self.0;
         let with_names = r#"mount --bind "$0/passwd" /etc/passwd && exec "$@""#;
         let mut command = Command::new("unshare");
@@ -46,7 +44,14 @@ impl Cluster {
             .current_dir(&lab.home)
             .stdin(Stdio::null());
         command.env_clear().env("PATH", format!("{}/bin:/usr/bin:/bin", lab.home.display()));
-        let done = command.env("GPUFENCE_AGENT", lab.dir.join("api.sock")).env("NODES", &lab.dir).output().unwrap();
+        command.env("GPUFENCE_AGENT", lab.dir.join("api.sock")).env("NODES", &lab.dir);
+        command
+    }
+
+    /// What a script prints, with its errors. It must succeed.
+    #[track_caller]
+    fn shell(&self, script: &str) -> String {
+        let done = self.command(script).output().unwrap();
         let printed = String::from_utf8(done.stdout).unwrap();
         assert!(done.status.success(), "{script}\n{printed}{}", String::from_utf8_lossy(&done.stderr));
         printed.trim_end().to_owned()
@@ -229,6 +234,44 @@ fn a_listing_has_each_job_of_several_pages_once() {
 }
 
 #[test]
+fn squeue_sorts_the_jobs_of_all_pages_and_has_their_folders_if_asked() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let printed = cluster.shell(
+        r#"
+        seq 1001 | xargs -P4 -I_ sbatch -Q -H -J _ --wrap true
+        squeue -h -S -j -o %j | cmp - <(seq 1001 -1 1)
+        squeue -h -o %Z | uniq -c"#,
+    );
+    assert_eq!(printed.trim(), format!("1001 {}", cluster.0.home.display()));
+}
+
+#[test]
+fn squeue_waits_for_an_agent_that_restarts_and_else_says_what_slurms_clients_know() {
+    let Some(mut cluster) = Cluster::open(Mode::V2) else { return };
+    let job = cluster.shell("sbatch --parsable --wrap 'touch ready; sleep 600'; until_true 'test -e ready'");
+    let printed = cluster.shell("squeue -j 999999 || echo failed");
+    assert_eq!(printed, "slurm_load_jobs error: Invalid job id specified\nfailed");
+
+    cluster.0.crash();
+    let poll = format!("squeue -h -j {job} -o %T");
+    let printed = cluster.shell(&format!("! {poll}"));
+    assert!(printed.starts_with("slurm_load_jobs error: Unable to contact slurm controller: no agent"), "{printed}");
+    let asking = cluster.command(&format!("touch asking; {poll}")).stdout(Stdio::piped()).spawn().unwrap();
+    cluster.0.awaits("asking");
+    cluster.0.start();
+    assert_eq!(asking.wait_with_output().unwrap().stdout, b"RUNNING\n");
+}
+
+#[test]
+fn scontrol_names_a_jobs_gpus_and_scancel_the_job_that_it_ends() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let job = cluster.shell("sbatch --parsable -G2 --wrap 'touch ready; sleep 600'; until_true 'test -e ready'");
+    let indexes = Vec::from_iter(cluster.gpus_of(&job).chars().map(String::from)).join(",");
+    let printed = cluster.shell(&format!("scontrol -d show job {job} | grep -o 'GRES=.*IDX.*'; scancel -v {job}"));
+    assert_eq!(printed, format!("GRES=gpu:2(IDX:{indexes})\nscancel: Terminating job {job}"));
+}
+
+#[test]
 fn with_pty_the_first_rank_has_the_terminal() {
     let Some(cluster) = Cluster::open(Mode::V2) else { return };
     let printed = cluster.shell(
@@ -280,6 +323,8 @@ fn the_listings_tell_of_a_drain_and_of_a_reserved_host() {
     prints(&cluster.0, &["uncordon", "--all"]);
     prints(&cluster.0, &["reserve", "fans", "--all", "--for", "2h"]);
     assert_eq!(cluster.shell("sinfo -ho %t"), "resv");
+    let shown = cluster.shell("scontrol -o show reservation");
+    assert!(shown.starts_with("ReservationName=fans ") && shown.contains(" Duration=02:00:00 "), "{shown}");
 }
 
 #[test]

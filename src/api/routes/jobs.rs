@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -202,16 +203,25 @@ fn selection(filter: JobFilter, caller: &Caller) -> Result<Selection, Refusal> {
     })
 }
 
-/// A long page takes milliseconds, which the thread that speaks HTTP does not have.
+/// A long page takes milliseconds, which the thread that speaks HTTP does not have. `Json` would write it more slowly.
 async fn describe(
     caller: Caller,
     (snapshot, (found, next)): (Arc<Snapshot>, (Vec<Found>, Option<u64>)),
     is_brief: bool,
 ) -> Response {
-    let view = if is_brief { view::brief_job_for } else { view::job_for };
     blocking(move || {
-        let jobs = found.iter().map(|one| view(&caller, &snapshot, one)).collect();
-        (AppendHeaders(next.map(|number| (NEXT_PAGE, number))), Json(Jobs { jobs, next })).into_response()
+        if found.len() > DEFAULT_LIMIT && found.iter().any(|one| one.entry.end().is_none()) {
+            snapshot.forecast().prepare_for_list(&snapshot.node);
+        }
+        let json = if is_brief {
+            let jobs = found.iter().map(|one| view::brief_job_for(&caller, &snapshot, one)).collect();
+            serde_json::to_vec(&view::BriefJobs { jobs, next })
+        } else {
+            let jobs = found.iter().map(|one| view::job_for(&caller, &snapshot, one)).collect();
+            serde_json::to_vec(&Jobs { jobs, next })
+        };
+        let next = AppendHeaders(next.map(|number| (NEXT_PAGE, number)));
+        ([(CONTENT_TYPE, "application/json")], next, json.expect("a page serialises")).into_response()
     })
     .await
 }

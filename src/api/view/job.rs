@@ -3,19 +3,22 @@
 use std::sync::Arc;
 
 use super::allocation::{allocation_for, counted_cpus, in_queue, may_see_command, state, state_of};
+use super::brief::BriefJob;
 use crate::agent::{Caller, Entry, Found, Snapshot};
 use crate::model::{Job, NoticeProgress, Phase, Record};
 use crate::wire;
 
 /// With what only its owner and admins may see.
 pub(in crate::api) fn job_for(caller: &Caller, snapshot: &Snapshot, found: &Found) -> wire::Job {
-    describe(caller, snapshot, found, &found.attempts)
+    let record = found.entry.request_record();
+    let command = record.command.clone().filter(|_| may_see_command(caller, record));
+    wire::Job { command, ..describe(caller, snapshot, found, &found.attempts) }
 }
 
-/// Without an attempt that says no more than the job does.
-pub(in crate::api) fn brief_job_for(caller: &Caller, snapshot: &Snapshot, found: &Found) -> wire::Job {
+/// Without its command, and without an attempt that says no more than the job does.
+pub(in crate::api) fn brief_job_for(caller: &Caller, snapshot: &Snapshot, found: &Found) -> BriefJob {
     let has_only_waited = matches!(&found.attempts[..], [only] if state(only) == wire::State::Queued);
-    describe(caller, snapshot, found, if has_only_waited { &[] } else { &found.attempts })
+    BriefJob(describe(caller, snapshot, found, if has_only_waited { &[] } else { &found.attempts }))
 }
 
 fn describe(caller: &Caller, snapshot: &Snapshot, found: &Found, listed: &[Arc<Record>]) -> wire::Job {
@@ -58,7 +61,7 @@ fn describe(caller: &Caller, snapshot: &Snapshot, found: &Found, listed: &[Arc<R
         priority: current.priority,
         submitted: record.submitted().is_some(),
         notice: notice(entry),
-        command: record.command.clone().filter(|_| is_own),
+        command: None,
         created_at: record.created_at,
         started_at: attempts.iter().find_map(|attempt| attempt.granted_at),
         ended_at: end.map(|end| end.at),

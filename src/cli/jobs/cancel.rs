@@ -9,9 +9,9 @@ use clap::{ArgGroup, Args};
 use jiff::Timestamp;
 
 use super::describe::job_summary;
+use super::expand;
 use super::find::find_each;
 use super::list::owner_named;
-use super::pages;
 use crate::cli::connect::{Connection, through_restarts, when_ready};
 use crate::cli::{output, request};
 use crate::client::Client;
@@ -82,7 +82,7 @@ impl Cancel {
         }
         if connection.json {
             let jobs = cancelled.into_iter().map(|one| one.job).collect();
-            output::json_list("allocations", pages::last_attempts(&client, jobs))?;
+            output::json_list("allocations", expand::last_attempts(&client, jobs))?;
         } else {
             for one in cancelled {
                 output::line(format_args!("{} {}", one.job.id, one.describe(&client)?))?;
@@ -97,7 +97,7 @@ impl Cancel {
         }
         let (mine, owner) = (self.user.is_none(), self.user.as_deref().map(owner_named));
         let filter = JobFilter { mine, owner, label: self.label, ended: Some(false), ..JobFilter::default() };
-        Ok(pages::jobs(client, filter).collect::<Result<_, _>>()?)
+        Ok(client.all_jobs(filter).collect::<Result<_, _>>()?)
     }
 }
 
@@ -118,7 +118,7 @@ impl Cancelled {
         }
         let ending = JobFilter { state: Some(State::Releasing), ..JobFilter::default() };
         let mut last_kill = None;
-        for one in pages::with_members(client, [Ok(job.clone())], ending) {
+        for one in expand::with_members(client, [Ok(job.clone())], ending) {
             last_kill = last_kill.max(one?.attempts.last().and_then(|attempt| attempt.kill_at));
         }
         Ok(match last_kill.and_then(|at| Duration::try_from(at.duration_since(self.at)).ok()) {

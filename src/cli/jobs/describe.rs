@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::pages;
 use crate::cli::{output, times};
 use crate::client::Client;
 use crate::model::outcome::is_failure;
@@ -107,7 +106,7 @@ pub(in crate::cli) fn progress(array: &ArraySummary) -> String {
 /// Lines that name the members of an array that have not succeeded.
 pub(super) fn failed_members(client: &Client, array: &Job) -> Result<Vec<String>> {
     let mut by_outcome: BTreeMap<Outcome, (Vec<String>, BTreeSet<u32>)> = BTreeMap::new();
-    let failed = pages::members(client, array.id.clone(), JobFilter { failed: true, ..JobFilter::default() });
+    let failed = client.all_members(&array.id, JobFilter { failed: true, ..JobFilter::default() });
     for member in failed.take(MEMBERS_TO_NAME) {
         let member = member?;
         let Some((outcome, place)) = member.outcome.zip(member.member_of.as_ref()) else { continue };

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use super::describe::job_summary;
+use super::expand;
 use super::find::{find_one, last_attempt};
-use super::pages;
 use crate::cli::connect::{Connection, when_ready};
 use crate::cli::{output, request};
 use crate::model::words;
@@ -29,7 +29,8 @@ impl Extend {
         let found = find_one(&client, &self.job)?;
         ensure!(found.ended_at.is_none(), "{} {}", found.id, job_summary(&found));
         let (is_array, mut first_refusal, mut refused) = (found.array.is_some(), None, 0);
-        for job in pages::with_members(&client, [Ok(found)], JobFilter { ended: Some(false), ..JobFilter::default() }) {
+        for job in expand::with_members(&client, [Ok(found)], JobFilter { ended: Some(false), ..JobFilter::default() })
+        {
             let job = job?;
             let attempt = last_attempt(&job)?;
             let limit =

@@ -6,7 +6,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::pages;
 use crate::cli::connect::when_ready;
 use crate::cli::output;
 use crate::client::Client;
@@ -72,7 +71,7 @@ pub(super) fn one_member(client: &Client, job: Job) -> Result<Job> {
     } else {
         newest.clone()
     };
-    let members = |filter: JobFilter| pages::members(client, job.id.clone(), filter);
+    let members = |filter: JobFilter| client.all_members(&job.id, filter);
     let member = members(filter).chain(members(newest)).next();
     let member = member.with_context(|| format!("{} ended so long ago that only its outcome is kept", job.id))??;
     output::note(format_args!("{} is an array; this is its member {}", job.id, member.id));
@@ -82,10 +81,9 @@ pub(super) fn one_member(client: &Client, job: Job) -> Result<Job> {
 /// Never none. The oldest comes first.
 fn find(client: &Client, word: &str) -> Result<Vec<Job>> {
     let named = JobFilter { mine: true, name: Some(word.into()), ..JobFilter::default() };
-    let newest = pages::jobs(client, JobFilter { newest_first: true, limit: Some(1), ..named.clone() }).next();
+    let newest = client.all_jobs(JobFilter { newest_first: true, limit: Some(1), ..named.clone() }).next();
     let Some(newest) = newest.transpose()? else { return by_id(client, word) };
-    let mut found: Vec<Job> =
-        pages::jobs(client, JobFilter { ended: Some(false), ..named }).collect::<Result<_, _>>()?;
+    let mut found: Vec<Job> = client.all_jobs(JobFilter { ended: Some(false), ..named }).collect::<Result<_, _>>()?;
     found.push(newest);
     Ok(without_repeats(found))
 }
@@ -102,7 +100,7 @@ fn by_id(client: &Client, word: &str) -> Result<Vec<Job>> {
     // Allocations can be grouped by the `array` in their requests, without being one job.
     let is_grouped = |job: &Job| job.request.array.as_ref().is_some_and(|array| array.id == word);
     if !word.is_empty() {
-        for job in pages::jobs(client, JobFilter { id_prefix: Some(word.into()), ..JobFilter::default() }) {
+        for job in client.all_jobs(JobFilter { id_prefix: Some(word.into()), ..JobFilter::default() }) {
             let job = job?;
             if let Some(first) = found.first().filter(|first| !(is_grouped(first) && is_grouped(&job))) {
                 bail!("{word:?} is the start of several ids, such as {} and {}; give more of it", first.id, job.id);
@@ -135,7 +133,7 @@ struct Listed {
 impl Listed {
     fn read(client: &Client, words: &[String]) -> Result<Self> {
         let (words, mut listed) = (BTreeSet::from_iter(words.iter().map(String::as_str)), Self::default());
-        for job in pages::jobs(client, JobFilter { mine: true, ..JobFilter::default() }) {
+        for job in client.all_jobs(JobFilter { mine: true, ..JobFilter::default() }) {
             let job = job?;
             if let Some(name) = job.request.name.clone().filter(|name| words.contains(name.as_str())) {
                 let named = listed.by_name.entry(name).or_default();
@@ -166,7 +164,7 @@ impl Listed {
             self.by_id.extend(ids.into_iter().map(|id| (id, job.clone())));
             return Ok(());
         }
-        for member in pages::members(client, job.id, JobFilter::default()) {
+        for member in client.all_members(&job.id, JobFilter::default()) {
             self.keep_if_wanted(member?, words);
         }
         Ok(())

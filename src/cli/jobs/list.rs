@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::describe::{command_line, outcome_words, progress, user};
 use super::find::find_one;
-use super::{all_hosts, pages, trace};
+use super::{all_hosts, expand, trace};
 use crate::cli::connect::Connection;
 use crate::cli::hosts::AllHosts;
 use crate::cli::{output, times};
@@ -90,7 +90,7 @@ impl Jobs {
         }
         if self.csv {
             let oldest = match array.clone() {
-                None => pages::jobs(&client, JobFilter { limit: Some(1), ..self.filter() }).next().transpose()?,
+                None => client.all_jobs(JobFilter { limit: Some(1), ..self.filter() }).next().transpose()?,
                 array => array,
             };
             let origin = oldest.map_or_else(Timestamp::now, |job| job.created_at);
@@ -131,10 +131,10 @@ impl Jobs {
         let attempts: List<Allocation> = if self.state.is_some() && array.is_none() {
             // An attempt's state need not be its job's, so a list of jobs could not leave any out.
             let state = self.state.map(Wanted::state);
-            Box::new(pages::allocations(client, AllocationFilter { state, mine, owner, since, ..Default::default() }))
+            Box::new(client.all_allocations(AllocationFilter { state, mine, owner, since, ..Default::default() }))
         } else {
             let members = JobFilter { since, ..JobFilter::default() };
-            let jobs = pages::with_members(client, jobs(client, array, self.filter()), members);
+            let jobs = expand::with_members(client, jobs(client, array, self.filter()), members);
             Box::new(jobs.flat_map(|job| match job {
                 Ok(job) => job.attempts.into_iter().map(Ok).collect(),
                 Err(error) => vec![Err(error)],
@@ -153,8 +153,8 @@ impl Jobs {
 /// The members of the array, if one is given.
 fn jobs(client: &Client, array: Option<Job>, filter: JobFilter) -> List<'_, Job> {
     match array {
-        Some(array) => Box::new(pages::with_members(client, [Ok(array)], filter)),
-        None => Box::new(pages::jobs(client, filter)),
+        Some(array) => Box::new(expand::with_members(client, [Ok(array)], filter)),
+        None => Box::new(client.all_jobs(filter)),
     }
 }
 

@@ -7,8 +7,8 @@ use anyhow::Result;
 use clap::Args;
 
 use super::describe::{failed_members, job_summary};
+use super::expand;
 use super::find::find_each;
-use super::pages;
 use crate::cli::connect::{Connection, through_restarts};
 use crate::cli::output;
 use crate::model::outcome::is_failure;
@@ -38,7 +38,7 @@ impl Wait {
         }
         let status = jobs.iter().find(|job| is_failure(job.outcome)).map_or(0, status_of_failure);
         if connection.json {
-            output::json_list("allocations", pages::last_attempts(&client, jobs))?;
+            output::json_list("allocations", expand::last_attempts(&client, jobs))?;
         }
         Ok(ExitCode::from(status))
     }

@@ -15,7 +15,7 @@ use serde::Serialize;
 
 use super::connect::{Connection, through_restarts, when_ready};
 use super::hosts::AllHosts;
-use super::{jobs, output};
+use super::output;
 use crate::client::{self, Client};
 use crate::wire::{Allocation, AllocationFilter, Gpu, Node, Queue, Reservation};
 use screen::Screen;
@@ -86,7 +86,7 @@ fn fetch(client: &Client, with_queued: bool) -> Result<Report, client::Error> {
         gpus: client.gpus()?.gpus,
         allocations: match with_queued {
             true => client.allocations(&AllocationFilter::default())?.allocations,
-            false => jobs::active(client)?,
+            false => client.active_allocations()?,
         },
         queue: if with_queued { client.queue()? } else { client.folded_queue()? },
         reservations: client.reservations()?.reservations,

@@ -60,7 +60,8 @@ impl<T> Format<T> {
 
     fn with_letters(text: &str, fields: &'static [Field<T>]) -> Result<Self> {
         if text == "%all" {
-            let letters = fields.iter().filter_map(|field| field.0.chars().next()).map(|letter| format!("%{letter}"));
+            let letters = ('a'..='z').chain('A'..='Z').filter(|letter| with_letter(fields, *letter).is_ok());
+            let letters = letters.map(|letter| format!("%{letter}"));
             return Self::with_letters(&Vec::from_iter(letters).join("|"), fields);
         }
         let mut parts = text.split('%');
@@ -75,6 +76,9 @@ impl<T> Format<T> {
     }
 
     fn with_names(text: &str, fields: &'static [Field<T>]) -> Result<Self> {
+        if text.eq_ignore_ascii_case("all") {
+            return Self::with_letters("%all", fields);
+        }
         let column = |part: &str| {
             let (name, (is_right_aligned, width, suffix)) = match part.split_once(':') {
                 Some((name, rest)) => (name, alignment(rest)?),
@@ -86,6 +90,10 @@ impl<T> Format<T> {
         };
         let parts = text.split(',').filter(|part| !part.is_empty());
         Ok(Self { prefix: String::new(), columns: parts.map(column).collect::<Result<_>>()? })
+    }
+
+    pub(super) fn fields(&self) -> impl Iterator<Item = &'static Field<T>> {
+        self.columns.iter().map(|column| column.field)
     }
 
     pub(super) fn replace(&mut self, letter: char, field: &'static Field<T>) {
@@ -112,26 +120,26 @@ impl<T> Format<T> {
         line
     }
 
-    /// Once, or with `--iterate` again and again.
-    pub(super) fn print(&self, options: &Options, items: impl Fn() -> Result<Vec<T>>) -> Result<ExitCode> {
+    pub(super) fn line_of(&self, item: &T) -> String {
+        self.line(|field| for_terminal(&field.3(item)))
+    }
+
+    /// The heading and the lines. Once, or with `--iterate` again and again.
+    pub(super) fn print(&self, options: &Options, lines: impl Fn() -> Result<Vec<String>>) -> Result<ExitCode> {
         let interval = options.parse("iterate", values::positive)?;
         loop {
-            let (items, mut output) = (items()?, BufWriter::with_capacity(64 << 10, io::stdout().lock()));
+            let (lines, mut output) = (lines()?, BufWriter::with_capacity(64 << 10, io::stdout().lock()));
             if !options.has("noheader") {
                 if options.has("long") || interval.is_some() {
                     writeln!(output, "{}", values::banner())?;
                 }
                 writeln!(output, "{}", self.line(|field| field.2.to_owned()))?;
             }
-            for item in &items {
-                writeln!(output, "{}", self.line(|field| for_terminal(&field.3(item))))?;
+            for line in lines {
+                writeln!(output, "{line}")?;
             }
             output.flush()?;
-            let Some(seconds) = interval else {
-                // The process is about to end, which frees a long queue faster than dropping it does.
-                std::mem::forget(items);
-                return Ok(ExitCode::SUCCESS);
-            };
+            let Some(seconds) = interval else { return Ok(ExitCode::SUCCESS) };
             writeln!(output)?;
             drop(output);
             std::thread::sleep(Duration::from_secs(seconds.into()));

@@ -86,36 +86,32 @@ pub(in crate::slurm_commands) struct Rows<'a> {
 }
 
 impl Rows<'_> {
-    pub(in crate::slurm_commands) fn matching(&self, filter: JobFilter) -> Result<Vec<Row>> {
-        let filter = JobFilter {
-            ended: self.ended_since.is_none().then_some(false),
-            since: self.ended_since,
-            brief: true,
-            ..filter
-        };
-        self.of_distinct(self.client.all_jobs(&filter)?)
+    /// One page of jobs is in memory at a time. With `brief` in the filter, a row has no command, folder or files.
+    pub(in crate::slurm_commands) fn matching(&self, filter: JobFilter) -> impl Iterator<Item = Result<Row>> {
+        let filter =
+            JobFilter { ended: self.ended_since.is_none().then_some(false), since: self.ended_since, ..filter };
+        self.client.all_jobs(filter).map(|job| self.of_one(job?)).flat_map(|rows| {
+            let (rows, error) = rows.map_or_else(|error| (Vec::new(), Some(error)), |rows| (rows, None));
+            rows.into_iter().map(Ok).chain(error.map(Err))
+        })
     }
 
     /// A job may be there twice, and a member beside its array.
-    pub(in crate::slurm_commands) fn of(&self, mut jobs: Vec<Job>) -> Result<Vec<Row>> {
+    pub(in crate::slurm_commands) fn of(&self, jobs: Vec<Job>) -> Result<Vec<Row>> {
         let arrays = BTreeSet::from_iter(jobs.iter().filter(|job| job.array.is_some()).map(|job| job.number));
-        let mut seen = BTreeSet::new();
-        jobs.retain(|job| {
-            seen.insert(job.number) && job.member_of.as_ref().is_none_or(|it| !arrays.contains(&it.number))
-        });
-        self.of_distinct(jobs.into_iter().map(Rc::new).collect())
-    }
-
-    fn of_distinct(&self, jobs: Vec<Rc<Job>>) -> Result<Vec<Row>> {
-        let mut rows = Vec::with_capacity(jobs.len());
-        for mut job in jobs {
-            self.complete_command(Rc::make_mut(&mut job));
-            if job.array.is_some() {
-                rows.extend(self.of_array(job)?);
-            } else {
-                rows.push(Row::new(job, None));
+        let (mut seen, mut rows) = (BTreeSet::new(), Vec::new());
+        for job in jobs {
+            if seen.insert(job.number) && job.member_of.as_ref().is_none_or(|it| !arrays.contains(&it.number)) {
+                rows.extend(self.of_one(job)?);
             }
         }
+        Ok(rows)
+    }
+
+    fn of_one(&self, mut job: Job) -> Result<Vec<Row>> {
+        self.complete_command(&mut job);
+        let job = Rc::new(job);
+        let mut rows = if job.array.is_some() { self.of_array(job)? } else { vec![Row::new(job, None)] };
         rows.retain(|row| row.job.ended_at.is_none_or(|end| self.ended_since.is_some_and(|since| end >= since)));
         Ok(rows)
     }
@@ -140,7 +136,7 @@ impl Rows<'_> {
                 ended: (state.is_none() && since.is_none()).then_some(false),
                 ..JobFilter::default()
             };
-            self.client.all_members(&array.id, &filter)
+            self.client.all_members(&array.id, filter).collect::<Result<Vec<_>, _>>()
         };
         let index_of = |job: &Job| job.member_of.as_ref().map_or(0, |it| it.index);
         let mut members = BTreeMap::new();
@@ -161,8 +157,8 @@ impl Rows<'_> {
 
         let mut rows = Vec::new();
         for mut member in members.into_values() {
-            Rc::make_mut(&mut member).command.clone_from(&array.command);
-            rows.push(Row::new(member, None));
+            member.command.clone_from(&array.command);
+            rows.push(Row::new(Rc::new(member), None));
         }
         let groups =
             if self.splits_arrays { waiting.into_iter().map(|index| [index].into()).collect() } else { vec![waiting] };

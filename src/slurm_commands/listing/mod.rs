@@ -5,9 +5,11 @@ mod find;
 mod node;
 mod row;
 mod sacct;
+mod sacct_fields;
 mod select;
 mod sinfo;
 mod squeue;
+mod squeue_fields;
 
 pub(super) use find::{JobName, RECENT, Rows};
 pub(super) use node::Node;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use procfs::{Current, LoadAverage, Meminfo};
 
 use crate::client::{Client, when_ready};
 use crate::wire::{self, Gpu};
@@ -75,6 +76,25 @@ impl Node {
             (false, false) if self.is_reserved() => ["reserved", "resv"],
             (false, false) => ["idle", "idle"],
         }
+    }
+
+    /// With its flags, as in `IDLE+DRAIN`.
+    pub(in crate::slurm_commands) fn whole_state(&self) -> String {
+        match (self.is_drained(), self.is_busy()) {
+            (true, true) => "MIXED+DRAIN".into(),
+            (true, false) => "IDLE+DRAIN".into(),
+            (false, _) => self.state()[0].to_uppercase(),
+        }
+    }
+
+    /// Over five minutes. Slurm's commands run on the agent's own host, so they can ask its kernel.
+    pub(in crate::slurm_commands) fn load(&self) -> String {
+        LoadAverage::current().map_or("N/A".into(), |load| format!("{:.2}", load.five))
+    }
+
+    /// What no process uses, whatever jobs have asked for.
+    pub(in crate::slurm_commands) fn free_memory_mib(&self) -> String {
+        Meminfo::current().map_or("N/A".into(), |memory| (memory.mem_free >> 20).to_string())
     }
 
     /// As in `gpu:nvidia_a100:4`. The models are written as `--gres` takes them.

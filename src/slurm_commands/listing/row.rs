@@ -15,6 +15,8 @@ use crate::wire::{Allocation, Indexes, Job, Outcome, ReleaseReason, SignalName, 
 
 /// Slurm has no negative priorities, and 0 is that of a held job.
 const PRIORITY_OFFSET: i32 = 1001;
+/// What Slurm gives as the signal of a job that has run out of memory.
+const OUT_OF_MEMORY_SIGNAL: i32 = 125;
 
 /// One of Slurm's states: its name, and its short code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -140,6 +142,21 @@ impl Row {
         self.option(name).unwrap_or(otherwise).to_owned()
     }
 
+    /// In seconds.
+    pub(in crate::slurm_commands) fn duration_option(&self, name: &str) -> Option<u64> {
+        values::time_limit(self.option(name)?).ok()?
+    }
+
+    pub(in crate::slurm_commands) fn oversubscribe(&self) -> &'static str {
+        if self.option("oversubscribe").is_some() { "YES" } else { "OK" }
+    }
+
+    pub(super) fn sockets_cores_threads(&self) -> String {
+        ["sockets-per-node", "cores-per-socket", "threads-per-core"]
+            .map(|name| self.option(name).unwrap_or("*"))
+            .join(":")
+    }
+
     pub(in crate::slurm_commands) fn partition(&self) -> String {
         self.option_or("partition", DEFAULT_PARTITION)
     }
@@ -190,14 +207,20 @@ impl Row {
         }
     }
 
-    /// The exit code and the signal, as in `0:15`.
-    pub(in crate::slurm_commands) fn exit_code(&self) -> String {
+    /// The exit code and the signal, as `wait` packs them.
+    pub(super) fn wait_status(&self) -> i32 {
         let signal = self.attempt().and_then(|attempt| attempt.signal.as_ref()?.parse::<SignalName>().ok());
         match signal {
-            _ if self.state() == JobState::OUT_OF_MEMORY => "0:125".into(),
-            Some(signal) => format!("0:{}", signal.0 as i32),
-            None => format!("{}:0", self.job.exit_code.unwrap_or(0)),
+            _ if self.state() == JobState::OUT_OF_MEMORY => OUT_OF_MEMORY_SIGNAL,
+            Some(signal) => signal.0 as i32,
+            None => self.job.exit_code.unwrap_or(0) << 8,
         }
+    }
+
+    /// The exit code and the signal, as in `0:15`.
+    pub(in crate::slurm_commands) fn exit_code(&self) -> String {
+        let status = self.wait_status();
+        format!("{}:{}", status >> 8, status & 0xff)
     }
 
     /// That of its last attempt.

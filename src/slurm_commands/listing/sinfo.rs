@@ -37,9 +37,9 @@ static FIELDS: &[Field<Line>] = &[
     ("X", "sockets", "SOCKETS", |line| line.node.cpus().to_string()),
     ("Y", "cores", "CORES", |_| "1".into()),
     ("Z", "threads", "THREADS", |_| "1".into()),
-    ("O", "cpusload", "CPU_LOAD", |_| "N/A".into()),
+    ("O", "cpusload", "CPU_LOAD", |line| line.node.load()),
     ("m", "memory", "MEMORY", |line| line.node.memory_mib().to_string()),
-    ("e", "freemem", "FREE_MEM", |line| (line.node.memory_mib() - line.node.memory_mib_in_use()).to_string()),
+    ("e", "freemem", "FREE_MEM", |line| line.node.free_memory_mib()),
     ("", "allocmem", "ALLOCMEM", |line| line.node.memory_mib_in_use().to_string()),
     ("d", "disk", "TMP_DISK", |_| "0".into()),
     ("w", "weight", "WEIGHT", |_| "1".into()),
@@ -48,13 +48,22 @@ static FIELDS: &[Field<Line>] = &[
     ("f", "features", "AVAIL_FEATURES", |line| line.node.features()),
     ("b", "features_act", "ACTIVE_FEATURES", |line| line.node.features()),
     ("E", "reason", "REASON", |line| if line.node.is_drained() { "cordoned" } else { "none" }.into()),
-    ("u", "user", "USER", |_| "Unknown".into()),
+    ("uU", "user userlong", "USER", |_| "Unknown".into()),
     ("H", "timestamp", "TIMESTAMP", |_| "Unknown".into()),
     ("s", "size", "JOB_SIZE", |_| "1-infinite".into()),
     ("r", "root", "ROOT", |_| "no".into()),
-    ("h", "oversubscribe", "OVERSUBS", |_| "NO".into()),
+    ("h", "oversubscribe", "OVERSUBSCRIBE", |_| "NO".into()),
     ("g", "groups", "GROUPS", |_| "all".into()),
     ("v", "version", "VERSION", |_| VERSION.into()),
+    ("p", "prioritytier", "PRIO_TIER", |_| "1".into()),
+    ("I", "priorityjobfactor", "PRIO_JOB_FACTOR", |_| "1".into()),
+    ("M", "preemptmode", "PREEMPT_MODE", |_| "OFF".into()),
+    ("B", "maxcpuspernode", "MAX_CPUS_PER_NODE", |_| "UNLIMITED".into()),
+    ("S", "allocnodes", "ALLOCNODES", |_| "all".into()),
+    ("", "statecomplete", "STATECOMPLETE", |line| line.node.whole_state().to_lowercase()),
+    ("", "comment", "COMMENT", |_| "(null)".into()),
+    ("", "extra", "EXTRA", |_| "(null)".into()),
+    ("", "port", "PORT", |_| "0".into()),
     ("V", "cluster", "CLUSTER", |_| CLUSTER.into()),
 ];
 
@@ -89,6 +98,6 @@ pub(in crate::slurm_commands) fn sinfo(options: &Options, connect: Connect<'_>) 
             && !options.has("dead")
             && (node.is_drained() || !options.has("list-reasons"));
         let shown = partitions.iter().filter(|_| is_shown);
-        Ok(shown.map(|name| Line { partition: (*name).to_owned(), node: node.clone() }).collect())
+        Ok(shown.map(|name| format.line_of(&Line { partition: (*name).to_owned(), node: node.clone() })).collect())
     })
 }

@@ -9,83 +9,14 @@ use super::columns::{Field, Format, with_letter};
 use super::find::{JobName, RECENT, Rows};
 use super::row::{JobState, Row};
 use super::select::Selection;
+use super::squeue_fields::{FIELDS, FROM_COMMAND};
 use crate::slurm_commands::options::Options;
-use crate::slurm_commands::values::{self, short_duration};
-use crate::slurm_commands::{CLUSTER, Connect, hostlist};
-use crate::wire::Timestamp;
+use crate::slurm_commands::{Connect, LoadError, hostlist};
+use crate::wire::{JobFilter, Timestamp};
 
 const DEFAULT: &str = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R";
 const LONG: &str = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R";
 const STARTS: &str = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R";
-const NULL: &str = "(null)";
-
-static FIELDS: &[Field<Row>] = &[
-    ("i", "jobarrayid", "JOBID", Row::id),
-    ("A", "jobid", "JOBID", |row| row.job.number.to_string()),
-    ("F", "arrayjobid", "ARRAY_JOB_ID", |row| row.array_number().to_string()),
-    ("K", "arraytaskid", "ARRAY_TASK_ID", |row| row.index().unwrap_or("N/A".into())),
-    ("j", "name", "NAME", Row::name),
-    ("u", "username", "USER", |row| row.user().into()),
-    ("U", "userid", "UID", |row| row.identity()[0].clone()),
-    ("G", "groupid", "GROUP", |row| row.identity()[1].clone()),
-    ("g", "groupname", "GROUP", |row| row.identity()[2].clone()),
-    ("t", "statecompact", "ST", |row| row.state().1.into()),
-    ("T", "state", "STATE", |row| row.state().0.into()),
-    ("r", "reason", "REASON", |row| row.reason().into()),
-    ("R", "reasonlist", "NODELIST(REASON)", reason_or_node),
-    ("N", "nodelist", "NODELIST", Row::node),
-    ("B", "batchhost", "EXEC_HOST", |row| row.start().map_or("n/a".into(), |_| row.node())),
-    ("Y", "schednodes", "SCHEDNODES", |_| NULL.into()),
-    ("D", "numnodes", "NODES", |_| "1".into()),
-    ("C", "numcpus", "CPUS", |row| row.cpus().to_string()),
-    ("c", "mincpus", "MIN_CPUS", |row| row.option_or("cpus-per-task", "1")),
-    ("m", "minmemory", "MIN_MEMORY", |row| row.memory_mib().map_or("0".into(), values::size)),
-    ("d", "mintmpdisk", "MIN_TMP_DISK", |_| "0".into()),
-    ("b", "tres-per-node gres", "TRES_PER_NODE", |row| row.gres().unwrap_or("N/A".into())),
-    ("M", "timeused", "TIME", |row| short_duration(row.elapsed())),
-    ("l", "timelimit", "TIME_LIMIT", |row| row.time_limit(short_duration)),
-    ("L", "timeleft", "TIME_LEFT", |row| row.time_left().map_or("UNLIMITED".into(), short_duration)),
-    ("V", "submittime", "SUBMIT_TIME", |row| values::time(row.job.created_at)),
-    ("S", "starttime", "START_TIME", |row| row.expected_start().map_or("N/A".into(), values::time)),
-    ("e", "endtime", "END_TIME", |row| row.expected_end().map_or("N/A".into(), values::time)),
-    ("P", "partition", "PARTITION", Row::partition),
-    ("a", "account", "ACCOUNT", |row| row.option_or("account", NULL)),
-    ("q", "qos", "QOS", |row| row.option_or("qos", "normal")),
-    ("w", "wckey", "WCKEY", |row| row.option_or("wckey", NULL)),
-    ("k", "comment", "COMMENT", |row| row.option_or("comment", NULL)),
-    ("v", "reservation", "RESERVATION", |row| row.option_or("reservation", NULL)),
-    ("f", "feature", "FEATURES", |row| row.option_or("constraint", NULL)),
-    ("n", "reqnodes", "REQ_NODES", |row| row.option_or("nodelist", "")),
-    ("x", "excnodes", "EXC_NODES", |row| row.option_or("exclude", "")),
-    ("W", "licenses", "LICENSES", |_| NULL.into()),
-    ("E", "dependency", "DEPENDENCY", Row::dependency),
-    ("Q", "prioritylong", "PRIORITY", |row| row.priority().to_string()),
-    ("p", "priority", "PRIORITY", |row| format!("{:.14}", f64::from(row.priority()) / f64::from(u32::MAX))),
-    ("y", "nice", "NICE", |row| (-row.job.priority).to_string()),
-    ("o", "command", "COMMAND", Row::command),
-    ("Z", "workdir", "WORK_DIR", Row::folder),
-    ("", "stdin", "STDIN", |row| row.files()[0].clone()),
-    ("", "stdout", "STDOUT", |row| row.files()[1].clone()),
-    ("", "stderr", "STDERR", |row| row.files()[2].clone()),
-    ("", "numtasks", "TASKS", |row| row.tasks().to_string()),
-    ("", "cpus-per-task", "CPUS_PER_TASK", |row| row.option_or("cpus-per-task", "1")),
-    ("", "tres-alloc tres", "TRES_ALLOC", |row| row.resources().join(",")),
-    ("", "tres-per-job", "TRES_PER_JOB", |_| "N/A".into()),
-    ("", "tres-per-task", "TRES_PER_TASK", |row| {
-        row.option("gpus-per-task").map_or("N/A".into(), |it| format!("gres:gpu:{it}"))
-    }),
-    ("", "eligibletime", "ELIGIBLE_TIME", |row| row.eligible().map_or("N/A".into(), values::time)),
-    ("", "pendingtime", "PENDING_TIME", |row| row.time_waited().to_string()),
-    ("", "exit_code", "EXIT_CODE", Row::exit_code),
-    ("", "restartcnt", "RESTART_COUNT", |row| row.restarts().to_string()),
-    ("", "requeue", "REQUEUE", |row| u8::from(row.job.request.requeue).to_string()),
-    ("", "batchflag", "BATCH_FLAG", |row| u8::from(row.is_batch()).to_string()),
-    ("", "cluster", "CLUSTER", |_| CLUSTER.into()),
-];
-
-fn reason_or_node(row: &Row) -> String {
-    if row.state() == JobState::PENDING || row.reason() != "None" { format!("({})", row.reason()) } else { row.node() }
-}
 
 pub(in crate::slurm_commands) fn squeue(options: &Options, connect: Connect<'_>) -> Result<ExitCode> {
     let default = if options.has("start") {
@@ -112,6 +43,7 @@ pub(in crate::slurm_commands) fn squeue(options: &Options, connect: Connect<'_>)
     let names = names.map(str::parse).collect::<Result<Vec<JobName>>>()?;
     let unfinished = [JobState::PENDING, JobState::RUNNING, JobState::COMPLETING];
     let wants_ended = selection.states.iter().any(|state| !unfinished.contains(state));
+    let brief = !format.fields().chain(keys.iter().map(|key| key.0)).any(|field| FROM_COMMAND.contains(&field.1));
 
     let client = connect()?;
     format.print(options, || {
@@ -119,15 +51,25 @@ pub(in crate::slurm_commands) fn squeue(options: &Options, connect: Connect<'_>)
         let since = if names.is_empty() { Timestamp::now().checked_sub(RECENT)? } else { Timestamp::UNIX_EPOCH };
         let source =
             Rows { client: &client, ended_since: wants_ended.then_some(since), splits_arrays: options.has("array") };
-        let mut rows = if names.is_empty() {
-            source.matching(selection.filter())?
+        let rows: Box<dyn Iterator<Item = Result<Row>>> = if names.is_empty() {
+            Box::new(source.matching(JobFilter { brief, ..selection.filter() }))
         } else {
             let jobs = names.iter().map(|name| name.jobs(&client)).collect::<Result<Vec<_>>>()?.concat();
-            ensure!(names.len() > 1 || !jobs.is_empty(), "Invalid job id specified");
-            source.of(jobs)?
+            ensure!(names.len() > 1 || !jobs.is_empty(), LoadError::NoSuchJob);
+            Box::new(source.of(jobs)?.into_iter().map(Ok))
         };
-        rows.retain(|row| selection.takes(row));
-        Ok(sorted(rows, &keys))
+        let mut lines = Vec::new();
+        for row in rows {
+            let row = row?;
+            if selection.takes(&row) {
+                lines.push((
+                    Vec::from_iter(keys.iter().map(|(field, _)| sort_value(&row, field))),
+                    format.line_of(&row),
+                ));
+            }
+        }
+        lines.sort_by(|(one, _), (other, _)| compare(one, other, &keys));
+        Ok(lines.into_iter().map(|(_, line)| line).collect())
     })
 }
 
@@ -146,7 +88,9 @@ fn sort_keys(text: &str) -> Result<Vec<SortKey>> {
 }
 
 /// What a field is sorted by: numbers where it has them, and else its text.
-fn sort_value(row: &Row, field: &Field<Row>) -> ([i64; 2], String) {
+type SortValue = ([i64; 2], String);
+
+fn sort_value(row: &Row, field: &Field<Row>) -> SortValue {
     let number = match field.0 {
         "i" => return ([row.array_number() as i64, row.first_index().map_or(0, i64::from)], String::new()),
         // Of equal priorities, the one that will start first counts as the higher.
@@ -166,13 +110,9 @@ fn sort_value(row: &Row, field: &Field<Row>) -> ([i64; 2], String) {
     ([number, 0], String::new())
 }
 
-fn sorted(rows: Vec<Row>, keys: &[SortKey]) -> Vec<Row> {
-    let with_values = |row: Row| (Vec::from_iter(keys.iter().map(|(field, _)| sort_value(&row, field))), row);
-    let mut rows = Vec::from_iter(rows.into_iter().map(with_values));
-    rows.sort_by(|(one, _), (other, _)| {
-        let mut each =
-            keys.iter().zip(one.iter().zip(other)).map(|((_, falls), (a, b))| if *falls { b.cmp(a) } else { a.cmp(b) });
-        each.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
-    });
-    rows.into_iter().map(|(_, row)| row).collect()
+/// Each side has one value for each key.
+fn compare(one: &[SortValue], other: &[SortValue], keys: &[SortKey]) -> Ordering {
+    let mut each =
+        keys.iter().zip(one.iter().zip(other)).map(|((_, falls), (a, b))| if *falls { b.cmp(a) } else { a.cmp(b) });
+    each.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
 }

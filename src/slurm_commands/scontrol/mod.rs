@@ -1,5 +1,6 @@
 //! `scontrol`: show and change jobs, and show the node.
 
+mod job;
 mod show;
 
 use std::io::{self, Write};
@@ -18,7 +19,7 @@ use crate::wire::{Job, JobChange, JobFilter, Requeue, State};
 pub(super) const USAGE: &str = " COMMAND
 
 Commands:
-  show job|node|partition [NAME], show config, show hostnames|hostlist|hostlistsorted [HOSTS]
+  show job|node|partition|reservation [NAME], show config, show hostnames|hostlist|hostlistsorted [HOSTS]
   hold|uhold|release|requeue|requeuehold JOB...
   update JobId=JOB [TimeLimit=[+|-]TIME] [Nice=N] [StartTime=TIME] [ArrayTaskThrottle=N]
   write batch_script JOB [FILE|-]
@@ -30,7 +31,7 @@ pub(super) fn scontrol(options: &Options, connect: Connect<'_>) -> Result<ExitCo
         words.split_first().context("it needs a command, as in `scontrol show job`; it has no prompt")?;
     let hold = |held: bool| JobChange { held: Some(held), ..JobChange::default() };
     match command.to_lowercase().as_str() {
-        "show" | "sho" | "sh" => show::show(rest, options.has("oneliner"), connect),
+        "show" | "sho" | "sh" => show::show(rest, options, connect),
         "hold" | "uhold" | "holdu" => for_each(rest, connect, |client, job| change(client, job, &hold(true))),
         "release" => for_each(rest, connect, |client, job| change(client, job, &hold(false))),
         name @ ("requeue" | "requeuehold") => {
@@ -64,7 +65,7 @@ fn named(word: &str, client: &Client) -> Result<Vec<Job>> {
         "job" | "jobid" => value.parse::<JobName>()?.jobs(client)?,
         "name" | "jobname" => {
             let filter = JobFilter { name: Some(value.into()), mine: true, ended: Some(false), ..JobFilter::default() };
-            client.all_jobs(&filter)?.into_iter().map(std::rc::Rc::unwrap_or_clone).collect()
+            client.all_jobs(filter).collect::<Result<_, _>>()?
         }
         _ => bail!("{key:.40} does not name a job"),
     };

@@ -4,45 +4,33 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::job;
+use crate::client::when_ready;
 use crate::model::words::for_terminal;
-use crate::slurm_commands::listing::{JobName, Node, RECENT, Row, Rows};
+use crate::slurm_commands::listing::{JobName, Node, RECENT, Rows};
+use crate::slurm_commands::options::Options;
 use crate::slurm_commands::values::{self, long_duration};
-use crate::slurm_commands::{CLUSTER, Connect, DEFAULT_PARTITION, VERSION, hostlist, label_key, node_name, print};
-use crate::wire::{Indexes, JobFilter, Timestamp};
+use crate::slurm_commands::{CLUSTER, Connect, DEFAULT_PARTITION, LoadError, VERSION, hostlist, node_name, print};
+use crate::wire::{Indexes, JobFilter, Reservation, Timestamp};
 
-const NULL: &str = "(null)";
-/// The kept options that have a key of their own in a job's record.
-const WITH_OWN_KEY: [&str; 14] = [
-    "account",
-    "comment",
-    "constraint",
-    "cpus-per-task",
-    "dependency",
-    "exclude",
-    "gpus-per-task",
-    "no-requeue",
-    "nodelist",
-    "ntasks",
-    "partition",
-    "qos",
-    "reservation",
-    "wckey",
-];
-
-pub(super) fn show(words: &[String], is_one_line: bool, connect: Connect<'_>) -> Result<ExitCode> {
+pub(super) fn show(words: &[String], options: &Options, connect: Connect<'_>) -> Result<ExitCode> {
     let first = words.first().context("it needs to know what to show, as in `scontrol show job`")?;
     let (kind, name) =
         first.split_once('=').map_or((first.as_str(), words.get(1).map(String::as_str)), |it| (it.0, Some(it.1)));
     let kind = kind.to_lowercase();
     let is = |whole: &str, least: usize| kind.len() >= least && whole.starts_with(&kind);
     let records = if is("jobs", 1) || kind == "jobid" {
-        jobs(name, connect)?
+        jobs(name, options.has("details"), connect)?
     } else if is("nodes", 1) {
         let is_here = name.map(hostlist::expand).transpose()?.is_none_or(|names| names == [node_name()]);
         ensure!(is_here, "Node {} not found", name.unwrap_or_default());
         vec![node(&Node::read(&connect()?)?)]
     } else if is("partitions", 1) || kind == "partitionname" {
         vec![partition(name.unwrap_or(DEFAULT_PARTITION), &Node::read(&connect()?)?)]
+    } else if is("reservations", 1) || kind == "reservationname" {
+        reservations(name, connect)?
+    } else if is("licenses", 1) {
+        return print("No licenses configured in Slurm.");
     } else if is("configuration", 1) {
         return print(configuration(&Node::read(&connect()?)?));
     } else if is("hostnames", 5) {
@@ -61,90 +49,54 @@ pub(super) fn show(words: &[String], is_one_line: bool, connect: Connect<'_>) ->
         }
         return print(hostlist::compress(&names));
     } else {
-        bail!("{first:.40} cannot be shown here; there are job, node, partition, config, hostnames and hostlist");
+        bail!(
+            "{first:.40} cannot be shown here; there are job, node, partition, reservation, config, hostnames and hostlist"
+        );
     };
     if records.is_empty() {
-        print("No jobs in the system")?;
+        print(format_args!("No {} in the system", if kind.starts_with('r') { "reservations" } else { "jobs" }))?;
     }
     for lines in records {
         let lines = Vec::from_iter(lines.iter().map(|line| for_terminal(line)));
-        print(if is_one_line { lines.join(" ") } else { lines.join("\n   ") + "\n" })?;
+        print(if options.has("oneliner") { lines.join(" ") } else { lines.join("\n   ") + "\n" })?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn jobs(name: Option<&str>, connect: Connect<'_>) -> Result<Vec<Vec<String>>> {
+fn jobs(name: Option<&str>, has_details: bool, connect: Connect<'_>) -> Result<Vec<Vec<String>>> {
     let client = connect()?;
     let rows = |since: Timestamp| Rows { client: &client, ended_since: Some(since), splits_arrays: false };
     let Some(name) = name else {
-        return Ok(rows(Timestamp::now().checked_sub(RECENT)?)
-            .matching(JobFilter::default())?
-            .iter()
-            .map(job)
-            .collect());
+        let recent = rows(Timestamp::now().checked_sub(RECENT)?);
+        return recent.matching(JobFilter::default()).map(|row| Ok(job::record(&row?, has_details))).collect();
     };
     let found = name.parse::<JobName>()?.jobs(&client)?;
-    ensure!(!found.is_empty(), "Invalid job id specified");
-    Ok(rows(Timestamp::UNIX_EPOCH).of(found)?.iter().map(job).collect())
+    ensure!(!found.is_empty(), LoadError::NoSuchJob);
+    Ok(rows(Timestamp::UNIX_EPOCH).of(found)?.iter().map(|row| job::record(row, has_details)).collect())
 }
 
-fn job(row: &Row) -> Vec<String> {
-    let time = |moment: Option<Timestamp>| moment.map_or("Unknown".into(), values::time);
-    let or_null = |name: &str| row.option_or(name, NULL);
-    let ([uid, gid, group], [input, output, error]) = (row.identity(), row.files());
-    let in_array = row.index().map(|index| format!(" ArrayJobId={} ArrayTaskId={index}", row.array_number()));
-    let mut lines = vec![
-        format!("JobId={}{} JobName={}", row.job.number, in_array.unwrap_or_default(), row.name()),
-        format!("UserId={}({uid}) GroupId={group}({gid})", row.user()),
-        format!(
-            "Priority={} Nice={} Account={} QOS={}",
-            row.priority(),
-            -row.job.priority,
-            or_null("account"),
-            row.option_or("qos", "normal")
-        ),
-        format!("JobState={} Reason={} Dependency={}", row.state().0, row.reason(), row.dependency()),
-        format!(
-            "Requeue={} Restarts={} BatchFlag={} Reboot=0 ExitCode={}",
-            u8::from(row.job.request.requeue),
-            row.restarts(),
-            u8::from(row.is_batch()),
-            row.exit_code()
-        ),
-        format!("RunTime={} TimeLimit={} TimeMin=N/A", long_duration(row.elapsed()), row.time_limit(long_duration)),
-        format!("SubmitTime={} EligibleTime={}", time(Some(row.job.created_at)), time(row.eligible())),
-        format!("StartTime={} EndTime={} Deadline=N/A", time(row.expected_start()), time(row.expected_end())),
-        format!("Partition={}", row.partition()),
-        format!("ReqNodeList={} ExcNodeList={}", or_null("nodelist"), or_null("exclude")),
-        format!("NodeList={}", row.node()),
-    ];
-    lines.extend(row.start().map(|_| format!("BatchHost={}", row.node())));
-    lines.extend([
-        format!(
-            "NumNodes=1 NumCPUs={} NumTasks={} CPUs/Task={}",
-            row.cpus(),
-            row.tasks(),
-            row.option_or("cpus-per-task", "1")
-        ),
-        format!("TRES={}", row.resources().join(",")),
-        format!("MinMemoryNode={}", row.memory_mib().map_or("0".into(), values::size)),
-        format!("Features={}", or_null("constraint")),
-        format!("Command={}", row.command()),
-        format!("WorkDir={}", row.folder()),
-    ]);
-    for (key, option) in [("Comment", "comment"), ("WCKey", "wckey"), ("Reservation", "reservation")] {
-        lines.extend(row.option(option).map(|value| format!("{key}={value}")));
-    }
-    if row.is_batch() {
-        lines.extend([format!("StdErr={error}"), format!("StdIn={input}"), format!("StdOut={output}")]);
-    }
-    lines.extend(row.gres().map(|gres| format!("TresPerNode={gres}")));
-    lines.extend(row.option("gpus-per-task").map(|count| format!("TresPerTask=gres:gpu:{count}")));
-    let prefix = label_key("");
-    let kept = row.job.request.labels.iter().filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?, value)));
-    lines.extend(kept.filter(|(name, _)| !WITH_OWN_KEY.contains(name)).map(|(name, value)| format!("{name}={value}")));
-    lines.push(format!("GpufenceId={}", row.job.id));
-    lines
+fn reservations(name: Option<&str>, connect: Connect<'_>) -> Result<Vec<Vec<String>>> {
+    let client = connect()?;
+    let mut all = when_ready(|| client.reservations())?.reservations;
+    all.retain(|one| name.is_none_or(|name| one.id.as_str() == name));
+    ensure!(name.is_none() || !all.is_empty(), "Reservation {:.80} not found", name.unwrap_or_default());
+    let or_null = |names: &[String]| if names.is_empty() { "(null)".into() } else { names.join(",") };
+    let record = |one: &Reservation| {
+        let ([start, end], length) =
+            ([one.from, one.until].map(values::time), one.until.as_second() - one.from.as_second());
+        let state = if one.from <= Timestamp::now() { "ACTIVE" } else { "INACTIVE" };
+        vec![
+            format!(
+                "ReservationName={} StartTime={start} EndTime={end} Duration={}",
+                one.id,
+                long_duration(length as u64)
+            ),
+            format!("Nodes={} NodeCnt=1 PartitionName={DEFAULT_PARTITION}", node_name()),
+            format!("TRES=gres/gpu={}", one.gpu_count),
+            format!("Users={} Groups={} Accounts=(null) State={state}", or_null(&one.users), or_null(&one.groups)),
+        ]
+    };
+    Ok(all.iter().map(record).collect())
 }
 
 fn resources(cpus: u64, memory_mib: u64, gpus: usize) -> String {
@@ -153,21 +105,27 @@ fn resources(cpus: u64, memory_mib: u64, gpus: usize) -> String {
 
 fn node(node: &Node) -> Vec<String> {
     let (name, features) = (node_name(), node.features());
-    let state = match (node.is_drained(), node.is_busy()) {
-        (true, true) => "MIXED+DRAIN".into(),
-        (true, false) => "IDLE+DRAIN".into(),
-        (false, _) => node.state()[0].to_uppercase(),
-    };
     vec![
         format!("NodeName={name} Arch={} CoresPerSocket=1", std::env::consts::ARCH),
-        format!("CPUAlloc={} CPUEfctv={cpus} CPUTot={cpus}", node.cpus_in_use(), cpus = node.cpus()),
+        format!(
+            "CPUAlloc={} CPUEfctv={cpus} CPUTot={cpus} CPULoad={}",
+            node.cpus_in_use(),
+            node.load(),
+            cpus = node.cpus()
+        ),
         format!("AvailableFeatures={features}"),
         format!("ActiveFeatures={features}"),
         format!("Gres={}", node.gres(false)),
         format!("GresUsed={}", node.gres(true)),
         format!("NodeAddr={name} NodeHostName={name} Version={VERSION}"),
-        format!("RealMemory={} AllocMem={} Sockets={}", node.memory_mib(), node.memory_mib_in_use(), node.cpus()),
-        format!("State={state} ThreadsPerCore=1 TmpDisk=0 Weight=1"),
+        format!(
+            "RealMemory={} AllocMem={} FreeMem={} Sockets={} Boards=1",
+            node.memory_mib(),
+            node.memory_mib_in_use(),
+            node.free_memory_mib(),
+            node.cpus()
+        ),
+        format!("State={} ThreadsPerCore=1 TmpDisk=0 Weight=1", node.whole_state()),
         format!("Partitions={DEFAULT_PARTITION}"),
         format!("CfgTRES={}", resources(node.cpus(), node.memory_mib(), node.gpus())),
         format!("AllocTRES={}", resources(node.cpus_in_use(), node.memory_mib_in_use(), node.gpus_in_use())),
@@ -180,9 +138,11 @@ fn partition(name: &str, node: &Node) -> Vec<String> {
         format!("PartitionName={name}"),
         "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL".into(),
         format!("AllocNodes=ALL Default={} QoS=N/A", if name == DEFAULT_PARTITION { "YES" } else { "NO" }),
-        format!("DefaultTime={} Hidden=NO", limit("NONE")),
-        format!("MaxNodes=1 MaxTime={} MinNodes=0 MaxCPUsPerNode=UNLIMITED", limit("UNLIMITED")),
+        format!("DefaultTime={} DisableRootJobs=NO ExclusiveUser=NO GraceTime=0 Hidden=NO", limit("NONE")),
+        format!("MaxNodes=1 MaxTime={} MinNodes=0 LLN=NO MaxCPUsPerNode=UNLIMITED", limit("UNLIMITED")),
         format!("Nodes={}", node_name()),
+        "PriorityJobFactor=1 PriorityTier=1 RootOnly=NO ReqResv=NO OverSubscribe=NO".into(),
+        "OverTimeLimit=NONE PreemptMode=OFF".into(),
         format!("State=UP TotalCPUs={} TotalNodes=1", node.cpus()),
         "DefMemPerNode=UNLIMITED MaxMemPerNode=UNLIMITED".into(),
         format!("TRES={},node=1", resources(node.cpus(), node.memory_mib(), node.gpus())),

@@ -60,7 +60,8 @@ pub(super) fn request(options: &Options, needs: &Needs, program: &Path, client: 
     }
     options.parse("reservation", |name| {
         let all = when_ready(|| client.reservations())?.reservations;
-        all.iter().find(|it| it.id.as_str() == name).map(drop).context("there is no such reservation")
+        ensure!(name.is_empty() || all.iter().any(|it| it.id.as_str() == name), "there is no such reservation");
+        Ok(())
     })?;
 
     let shown = SHOWN.into_iter().filter_map(|name| Some((name, options.text(name)?)));

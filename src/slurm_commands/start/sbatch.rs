@@ -17,6 +17,7 @@ use super::request::{new_id, request, tell_start};
 use super::terms::{self, Dependencies};
 use crate::client::{Client, through_restarts};
 use crate::model::outcome::is_failure;
+use crate::model::words::for_terminal;
 use crate::process::surroundings;
 use crate::slurm_commands::options::{Options, utf8};
 use crate::slurm_commands::{Connect, Program, own_name, print, values};
@@ -34,7 +35,7 @@ pub(in crate::slurm_commands) fn sbatch(mut options: Options, connect: Connect<'
         ensure!(answer.eq_ignore_ascii_case("yes"), "a job whose dependency can never be met is always cancelled");
         Ok(())
     })?;
-    let (needs, array) = (Needs::read(&options)?, options.parse("array", terms::array)?);
+    let (needs, array) = (Needs::read(&options)?, options.parse("array", terms::array)?.flatten());
     let client = connect()?;
     let resources = request(&options, &needs, &origin, &client)?;
     let after = options.parse("dependency", |text| Dependencies::read(text, resources.name.as_ref(), &client))?;
@@ -77,10 +78,12 @@ pub(in crate::slurm_commands) fn sbatch(mut options: Options, connect: Connect<'
     let id = new_id(Program::Sbatch)?;
     // The agent may have stored it before it went away. Then the repeat finds it, and changes nothing.
     let job = through_restarts(|| client.submit(&id, &request)).context("Batch job submission failed")?;
+    let clusters = options.last_of(&["clusters", "cluster"]).and_then(|given| given.value.split(',').next());
+    let cluster = |before: &str| clusters.map(|name| format!("{before}{}", for_terminal(name))).unwrap_or_default();
     if options.has("parsable") {
-        print(job.number)?;
+        print(format_args!("{}{}", job.number, cluster(";")))?;
     } else if !options.has("quiet") {
-        print(format_args!("Submitted batch job {}", job.number))?;
+        print(format_args!("Submitted batch job {}{}", job.number, cluster(" on cluster ")))?;
     }
     if options.has("wait") { wait(job, &client) } else { Ok(ExitCode::SUCCESS) }
 }
@@ -186,10 +189,11 @@ fn wait(mut job: Job, client: &Client) -> Result<ExitCode> {
         job = through_restarts(|| client.wait_for_job(&job.id, Duration::from_secs(60)))?;
     }
     let failed = JobFilter { failed: true, ..JobFilter::default() };
-    let jobs = if job.array.is_some() { client.all_members(&job.id, &failed)? } else { vec![job.into()] };
+    let jobs =
+        if job.array.is_some() { client.all_members(&job.id, failed).collect::<Result<_, _>>()? } else { vec![job] };
     let status = |job: &Job| {
         let has_exited = job.attempts.last().is_some_and(|attempt| attempt.signal.is_none());
         job.exit_code.filter(|_| has_exited).and_then(|code| u8::try_from(code).ok()).unwrap_or(1).max(1)
     };
-    Ok(jobs.iter().filter(|job| is_failure(job.outcome)).map(|job| status(job)).max().unwrap_or(0).into())
+    Ok(jobs.iter().filter(|job| is_failure(job.outcome)).map(status).max().unwrap_or(0).into())
 }

@@ -33,7 +33,9 @@ impl Dependencies {
                 "singleton" => {
                     let filter =
                         JobFilter { mine: true, ended: Some(false), name: name.cloned(), ..JobFilter::default() };
-                    all.any.extend(client.all_jobs(&filter)?.iter().map(|job| job.id.clone()));
+                    for job in client.all_jobs(filter) {
+                        all.any.push(job?.id);
+                    }
                     continue;
                 }
                 _ if kind.starts_with(|first: char| first.is_ascii_digit()) => (&mut all.any, item),
@@ -52,11 +54,15 @@ impl Dependencies {
     }
 }
 
-/// Indexes, and after a `%` how many may run at once.
-pub(super) fn array(text: &str) -> Result<ArrayRequest> {
+/// Indexes, and after a `%` how many may run at once. An empty text, as a template leaves it, asks for no array.
+pub(super) fn array(text: &str) -> Result<Option<ArrayRequest>> {
+    if text.is_empty() {
+        return Ok(None);
+    }
     let (indexes, most) = text.split_once('%').unwrap_or((text, "0"));
     let indexes = indexes.trim_start_matches('[').trim_end_matches(']').parse()?;
-    Ok(ArrayRequest { max_running: Some(values::number(most)?).filter(|most| *most > 0), ..ArrayRequest::new(indexes) })
+    let max_running = Some(values::number(most)?).filter(|most| *most > 0);
+    Ok(Some(ArrayRequest { max_running, ..ArrayRequest::new(indexes) }))
 }
 
 /// `[B:]SIGNAL[@SECONDS]`. `time_limit` is the job's own, if it has asked for one.

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
-use super::pages;
+use super::expand;
 use crate::cli::connect::{Connection, through_restarts};
 use crate::cli::output;
 use crate::cli::request::RequestFlags;
@@ -87,7 +87,7 @@ impl Submit {
             output::note(format_args!("gpufence: {note}"));
         }
         if connection.json {
-            return output::json_list("allocations", pages::last_attempts(&client, vec![job]));
+            return output::json_list("allocations", expand::last_attempts(&client, vec![job]));
         }
         members.iter().try_for_each(|(id, _)| output::line(id))
     }
