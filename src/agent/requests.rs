@@ -105,8 +105,10 @@ impl Agent {
         }
         // A pid of 0 is that of a caller in a pid namespace that the agent cannot see into.
         let from = caller.pid.filter(|pid| caller.role == Role::User && *pid != 0);
+        // Where the caller is does not matter to a command that starts elsewhere.
+        let from = from.filter(|_| launch.is_none() || request.names_processes());
         let (agent, caller, pids, tie) = (self.clone(), caller.clone(), request.pids.clone(), request.tied_to_pid);
-        let reads_nothing = launch.is_none() && from.is_none() && pids.is_empty() && tie.is_none();
+        let reads_nothing = launch.is_none() && from.is_none() && !request.names_processes();
         let read_host = move || {
             let mut launch = launch.map(|launch| launch_order(launch, caller.owner.uid())).transpose()?;
             if let Some(order) = &mut launch {

@@ -111,7 +111,7 @@ impl Ledger {
         }
         let (processes, limited) = (processes.clone()?, caller.role == Role::User);
         // A submitted command starts outside the caller's cgroup, and so gives the caller no GPU.
-        let only_submits = launch.is_some() && request.pids.is_empty() && request.tied_to_pid.is_none();
+        let only_submits = launch.is_some() && !request.names_processes();
         if let Some(inside) = node.allocation_at(&processes.caller_cgroups).filter(|_| limited && !only_submits) {
             let detail = format!(
                 "you are inside the job {inside}, and a job cannot ask for more GPUs; ask from outside it, or use `gpufence submit`"

@@ -69,6 +69,11 @@ pub(crate) fn check_seconds(name: &str, seconds: Option<u64>) -> Result<(), Refu
 }
 
 impl Request {
+    /// Whether it is to be joined by, or tied to, a process that runs already.
+    pub(crate) fn names_processes(&self) -> bool {
+        !self.pids.is_empty() || self.tied_to_pid.is_some()
+    }
+
     /// A request for any `count` GPUs.
     #[cfg(test)]
     pub(crate) fn gpus(count: u32) -> Self {

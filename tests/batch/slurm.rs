@@ -263,6 +263,19 @@ fn squeue_waits_for_an_agent_that_restarts_and_else_says_what_slurms_clients_kno
 }
 
 #[test]
+fn a_job_runs_whose_sbatch_was_upgraded_while_it_ran() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let printed = cluster.shell(
+        r#"
+        mkdir own; cp $(realpath bin/sbatch) own/gpufence; cp own/gpufence own/new; ln -s gpufence own/sbatch; mkfifo script
+        own/sbatch -Q -W -o out script & exec 3>script
+        mv own/new own/gpufence; printf '#!/bin/sh\necho ran\n' >&3; exec 3>&-
+        wait $!; cat out"#,
+    );
+    assert_eq!(printed, "ran");
+}
+
+#[test]
 fn scontrol_names_a_jobs_gpus_and_scancel_the_job_that_it_ends() {
     let Some(cluster) = Cluster::open(Mode::V2) else { return };
     let job = cluster.shell("sbatch --parsable -G2 --wrap 'touch ready; sleep 600'; until_true 'test -e ready'");

@@ -42,8 +42,10 @@ pub(crate) struct BatchScript {
 
 impl BatchScript {
     pub(super) fn command(&self) -> Result<Vec<String>> {
-        let binary = env::current_exe().context("cannot find this program's own file")?;
-        let mut command = vec![utf8(binary.into())?, SUBCOMMAND.into()];
+        let binary = utf8(env::current_exe().context("cannot find this program's own file")?.into())?;
+        // The kernel marks the path once an upgrade has replaced the file. The job is to run the new one.
+        let binary = binary.strip_suffix(" (deleted)").unwrap_or(&binary);
+        let mut command = vec![binary.into(), SUBCOMMAND.into()];
         command.extend([format!("--chdir={}", self.chdir), format!("--output={}", self.output)]);
         command.extend(self.error.as_ref().map(|file| format!("--error={file}")));
         command.extend(self.input.as_ref().map(|file| format!("--input={file}")));

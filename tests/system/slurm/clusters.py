@@ -50,6 +50,7 @@ def install_host(engine):
     run("mount", "-t", "devpts", "-o", "newinstance,ptmxmode=666", "devpts", "/dev/pts")
     os.symlink("pts/ptmx", "/dev/ptmx")
     run("mount", "-t", "tmpfs", "-o", "mode=1777", "tmpfs", "/tmp")
+    os.chmod("/dev/shm", 0o1777)
     write("/usr/bin/opens", f"#!/bin/sh\n{PROBE}", 0o755)
 
 

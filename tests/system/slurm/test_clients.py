@@ -190,7 +190,7 @@ class Lightning(Client):
                 def training_step(self, batch):
                     run = os.environ.get("SLURM_RESTART_COUNT", "0")
                     file = pathlib.Path(f"run{run}-rank{self.global_rank}")
-                    if self.global_step >= 3 and not file.exists():
+                    if (run == "1" or self.global_step >= 3) and not file.exists():
                         file.write_text(str(self.global_step))
                     self.trainer.should_stop = run == "1"
                     time.sleep(0.2)
@@ -202,6 +202,9 @@ class Lightning(Client):
             trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1000, logger=False,
                                         enable_progress_bar=False, enable_checkpointing=False)
             trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(1000, 1)))
+            # PyTorch's own teardown sometimes aborts in one of its threads.
+            torch.distributed.barrier()
+            os._exit(0)
         """
         self.write("train.py", program)
         script = f"""
@@ -213,8 +216,64 @@ class Lightning(Client):
         job = self.sh("sbatch --parsable job.sh", PYTHONPATH=str(LIGHTNING))
         wait = f'until [ -s run0-rank0 -a -s run0-rank1 ]; do squeue -h -j {job} | grep -q .; sleep 0.5; done'
         self.sh(f"{wait}; scancel --signal=USR1 {job}; while squeue -h -j {job} | grep -q .; do sleep 0.5; done")
-        self.assertEqual(self.sh(f"sacct -nXP -j {job} -o State,Restarts; ls hpc_ckpt_1.ckpt").split()[0], "COMPLETED|1")
-        self.assertGreater(int(self.sh("cat run1-rank1")), 3)
+        ending = self.sh(f"sacct -nXP -j {job} -o State,Restarts; ls hpc_ckpt_1.ckpt").split()[0]
+        self.assertEqual(ending, "COMPLETED|1", self.sh(f"tail -60 slurm-{job}.out; gpufence logs --stderr {job}"))
+        self.assertGreaterEqual(int(self.sh("cat run1-rank1")), 3, "the step that it has gone on from")
+
+
+class Others(Client):
+    def test_parsl_runs_a_function_on_a_worker_in_a_job(self):
+        program = """
+            import parsl
+            from parsl.executors import HighThroughputExecutor
+            from parsl.launchers import SrunLauncher
+            from parsl.providers import SlurmProvider
+
+            @parsl.python_app
+            def opens():
+                import subprocess
+                return subprocess.check_output("opens", text=True)
+
+            provider = SlurmProvider(launcher=SrunLauncher(), exclusive=False, scheduler_options="#SBATCH --gres=gpu:2")
+            executor = HighThroughputExecutor(address="127.0.0.1", encrypted=False, max_workers_per_node=1, provider=provider)
+            with parsl.load(parsl.Config(executors=[executor])):
+                print(opens().result())
+        """
+        self.assertRegex(self.python(program), r"^opens=\d\d$")
+
+    def test_psij_tells_a_success_a_failure_and_a_cancel_apart(self):
+        program = """
+            from psij import Job, JobExecutor, JobSpec
+
+            executor = JobExecutor.get_instance("slurm")
+            jobs = [Job(JobSpec("/bin/sh", ["-c", script], launcher="srun")) for script in ("true", "exit 3", "sleep 600")]
+            for job in jobs:
+                executor.submit(job)
+            jobs[2].cancel()
+            print(*(f"{job.wait().state}:{job.status.exit_code}" for job in jobs))
+        """
+        self.assertEqual(self.python(program), "COMPLETED:0 FAILED:3 CANCELED:None")
+
+    def test_toil_picks_a_partition_and_runs_a_job_with_gpus(self):
+        program = """
+            import subprocess
+            from toil.common import Toil
+            from toil.job import Job
+
+            def opens(job):
+                return subprocess.check_output("opens", text=True)
+
+            if __name__ == "__main__":
+                options = Job.Runner.getDefaultOptions("./store")
+                options.batchSystem, options.logLevel, options.slurm_time, options.retryCount = "slurm", "ERROR", 300, 0
+                with Toil(options) as toil:
+                    print(toil.start(Job.wrapJobFn(opens, memory="500M", cores=1, disk="1M", accelerators=2)))
+        """
+        self.assertRegex(self.python(program), r"^opens=\d\d$")
+
+    def test_reportseff_reads_an_ended_job(self):
+        job = self.sh("sbatch --parsable --wait --mem=1G --time=5 --wrap 'sleep 1'")
+        self.assertRegex(self.sh(f"reportseff --no-color {job}"), rf"{job} +COMPLETED +00:00:0\d ")
 
 
 class CommandLines(Client):
