@@ -32,6 +32,8 @@ struct Launch {
     error: Option<String>,
     #[serde(default, skip_serializing_if = "Not::not")]
     truncate: bool,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    make_folders: bool,
     /// In Base64.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     script: Option<String>,
@@ -96,6 +98,7 @@ pub(crate) fn launch_to_json(launch: &model::Launch) -> Result<String> {
         login,
         error,
         truncate,
+        make_folders,
         script,
         notice,
     } = launch.clone();
@@ -120,6 +123,7 @@ pub(crate) fn launch_to_json(launch: &model::Launch) -> Result<String> {
         login,
         error,
         truncate,
+        make_folders,
         script: script.map(|script| script.to_string()),
         notice: notice.map(|model::Notice { command, mail, unless_succeeded }| Notice {
             command,
@@ -145,6 +149,7 @@ pub(crate) fn launch_from_json(json: &[u8]) -> Result<model::Launch> {
         login,
         error,
         truncate,
+        make_folders,
         script,
         notice,
     } = serde_json::from_slice(json)?;
@@ -172,6 +177,7 @@ pub(crate) fn launch_from_json(json: &[u8]) -> Result<model::Launch> {
         login,
         error,
         truncate,
+        make_folders,
         script,
         notice,
     })

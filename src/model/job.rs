@@ -134,10 +134,11 @@ impl Attempt {
 }
 
 /// The agent sets these for some jobs, and so would not replace them for the others.
-const SOME_JOBS_VARIABLES: [&str; 6] = [
+const SOME_JOBS_VARIABLES: [&str; 7] = [
     "GPUFENCE_ARRAY_INDEX",
     "GPUFENCE_ARRAY_NUMBER",
     "GPUFENCE_SCRIPT",
+    "GPUFENCE_SCRIPT_FOLDER",
     "GPUFENCE_OUTCOME",
     "GPUFENCE_EXIT_CODE",
     "GPUFENCE_SUMMARY",

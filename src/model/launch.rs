@@ -46,7 +46,11 @@ pub struct Launch {
     /// Each start empties `output` and `error` first.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub truncate: bool,
-    /// A file that is stored with it. The command finds a private, executable copy at the path in `GPUFENCE_SCRIPT`.
+    /// Each start makes the folders of `output` and `error`, if they are missing.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub make_folders: bool,
+    /// A file that is stored with it. The command finds a private, executable copy at the path in `GPUFENCE_SCRIPT`,
+    /// and a private folder for its small files in `GPUFENCE_SCRIPT_FOLDER`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub script: Option<Script>,
     /// The sender has seen the program, the working folder and the output's folder. If one is missing at the start,
@@ -147,6 +151,7 @@ impl Launch {
             output: None,
             error: None,
             truncate: false,
+            make_folders: false,
             script: None,
             paths_checked: false,
             program_is_to_come: false,
@@ -172,6 +177,7 @@ impl Launch {
             soft_limits,
             error,
             truncate,
+            make_folders,
             script,
             notice,
             paths_checked: _,
@@ -197,6 +203,7 @@ impl Launch {
             ("truncate", truncate.then(|| json!(true))),
             ("script", script.as_ref().map(|script| json!(hex::encode(Sha256::digest(&script.0))))),
             ("notice", notice.as_ref().map(|notice| json!([notice.command, notice.mail]))),
+            ("make_folders", make_folders.then(|| json!(true))),
         ];
         let fields =
             Vec::from_iter(fields.into_iter().filter_map(|(name, value)| Some(format!("\"{name}\":{}", value?))));

@@ -72,7 +72,48 @@ fn gpufences_own_commands_name_a_batch_script_and_lead_to_its_output() {
     let shown = cluster.0.alice(&["show", &job]);
     assert!(shown.contains(&format!("Command     sbatch {home}/job.sh a\n")), "{shown}");
     let printed = cluster.shell(&format!("$(realpath bin/sbatch) logs {job}"));
-    assert_eq!(printed, format!("The job's output is in {home}/my.out"));
+    assert!(
+        printed.ends_with(" goes to my.out") && shown.contains(&format!("Folder      {home}\n")),
+        "{printed}{shown}"
+    );
+}
+
+#[test]
+fn a_batch_job_waits_for_a_folder_that_has_gone_since_it_was_submitted() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let printed = cluster.shell(
+        r#"
+        mkdir -p work mount/ada
+        sbatch -Q -H -J folder -D work -o out --wrap 'echo in $(basename $PWD)'
+        sbatch -Q -H -J output -o mount/ada/%x/out --wrap 'echo written'
+        mv work work.away; mv mount mount.away; mkdir -m 555 mount
+        scontrol release name=folder name=output
+        until_true '[ $(squeue -h -o %r | grep -c ReqNodeNotAvail) = 2 ]'
+        mv work.away work; rmdir mount; mv mount.away mount
+        until_true '! squeue -h | grep -q .'
+        cat work/out mount/ada/output/out; sacct -nXP -o State,Restarts"#,
+    );
+    assert_eq!(printed, "in work\nwritten\nCOMPLETED|0\nCOMPLETED|0");
+}
+
+#[test]
+fn a_batch_job_whose_folder_was_never_there_fails_and_says_why() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let job = cluster.shell("sbatch --parsable -H -D never --wrap true");
+    let state =
+        cluster.shell(&format!("scontrol release {job}; until_true '! squeue -h | grep -q .'; sacct -nXP -o State"));
+    let shown = cluster.0.alice(&["show", &job]);
+    assert!(state == "FAILED" && shown.contains("cannot enter") && shown.contains("/never"), "{state} {shown}");
+}
+
+#[test]
+fn an_srun_that_is_interrupted_while_it_waits_is_listed_as_cancelled() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    cluster.0.grant_gpus("all", 8);
+    let script = r#"
+        srun -Q -G1 true & until_true 'squeue -h --me | grep -q .'
+        kill $!; until_true '! squeue -h --me | grep -q .'; sacct -nXP -o State"#;
+    assert!(cluster.shell(script).ends_with("CANCELLED"));
 }
 
 #[test]

@@ -14,7 +14,6 @@ use printable::Printable;
 use super::connect::{Connection, through_restarts, when_ready};
 use super::{jobs, output};
 use crate::client::Client;
-use crate::slurm_commands::BatchScript;
 use crate::wire::{AllocationId, Outcome, State, Stream};
 
 #[derive(Args)]
@@ -64,10 +63,6 @@ impl Logs {
                 }
             }
             if is_first || !never_started {
-                // A script of `sbatch` writes to a file. The log of errors names that, or says why there is none.
-                if !self.stderr && attempt.command.as_deref().and_then(BatchScript::of_command).is_some() {
-                    print(&client, &attempt.id, Stream::Stderr, 0, self.follow, io::stderr())?;
-                }
                 print(&client, &attempt.id, stream, offset, self.follow, io::stdout())?;
             }
             if self.follow && attempts.is_empty() {

@@ -70,9 +70,7 @@ fn exec(
     }
     let open = |path: &String| {
         supervisor.begin(format!("open {path:?}"));
-        open_output(path, launch.truncate)
-            .with_context(|| format!("{} cannot write to {path:?}", user.name))
-            .map_err(|error| fault::of_path(error, launch.paths_checked && !launch.output_is_to_come))
+        open_output(path, launch).map_err(|error| output_fault(error, path, order))
     };
     let [output, error] = [launch.output.as_ref().map(open).transpose()?, launch.error.as_ref().map(open).transpose()?];
     output.as_ref().map_or(Ok(()), dup2_stdout).map_err(fault::of_host)?;
@@ -85,8 +83,10 @@ fn exec(
         .envs([("USER", &user.name), ("LOGNAME", &user.name)])
         .envs([("HOME", &user.home), ("SHELL", &user.shell)])
         .envs(&launch.env)
-        .envs(launch.script.as_ref().map(|_| ("GPUFENCE_SCRIPT", order.folder.join(SCRIPT))))
         .envs(&order.allocation_env);
+    if launch.script.is_some() {
+        command.env("GPUFENCE_SCRIPT", order.folder.join(SCRIPT)).env("GPUFENCE_SCRIPT_FOLDER", default_workdir);
+    }
     if launch.paths_checked || order.login.is_some() {
         replace_temporary_folders(&mut command, launch, supervisor).map_err(fault::of_host)?;
     }
@@ -115,16 +115,32 @@ fn become_user(order: &Order) -> Result<()> {
     Ok(())
 }
 
-fn open_output(path: &str, truncate: bool) -> io::Result<File> {
+fn open_output(path: &str, launch: &Launch) -> io::Result<File> {
+    if launch.make_folders {
+        fs::create_dir_all(folder_of(path))?;
+    }
     // Opening a FIFO would otherwise wait for a reader.
     let file = OpenOptions::new()
         .write(true)
-        .truncate(truncate)
+        .truncate(launch.truncate)
         .create(true)
         .custom_flags(libc::O_APPEND | libc::O_NONBLOCK | libc::O_NOCTTY)
         .open(path)?;
     fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
     Ok(file)
+}
+
+fn folder_of(file: &str) -> PathBuf {
+    Path::new(".").join(file).with_file_name("")
+}
+
+fn output_fault(error: io::Error, path: &str, order: &Order) -> LaunchFault {
+    let launch = &order.launch;
+    let was_usable = launch.paths_checked && !launch.output_is_to_come;
+    // Without its mount, the folder would have to be made in the mount point, which is root's.
+    let lacks_mount = launch.make_folders && error.kind() == ErrorKind::PermissionDenied && !folder_of(path).exists();
+    let error = anyhow::Error::new(error).context(format!("{} cannot write to {path:?}", order.account.name));
+    if was_usable && lacks_mount { fault::of_host(error) } else { fault::of_path(error, was_usable) }
 }
 
 /// The new folder is not below the state folder: a job could fill that, and the path of a socket must be short.
@@ -154,12 +170,10 @@ fn check_paths(order: &Order, supervisor: &Line) -> Result<(), LaunchFault> {
     let launch = &order.launch;
     for path in launch.output.iter().chain(&launch.error) {
         supervisor.begin(format!("open {path:?}"));
-        let folder = Path::new(".").join(path).with_file_name("");
-        let target = if Path::new(path).exists() { Path::new(path) } else { &folder };
-        access(target, AccessFlags::W_OK)
-            .map_err(io::Error::from)
-            .with_context(|| format!("{} cannot write to {path:?}", order.account.name))
-            .map_err(|error| fault::of_path(error, launch.paths_checked && !launch.output_is_to_come))?;
+        let folder = folder_of(path);
+        let nearest = folder.ancestors().find(|it| !launch.make_folders || it.exists()).unwrap_or(&folder);
+        let target = if Path::new(path).exists() { Path::new(path) } else { nearest };
+        access(target, AccessFlags::W_OK).map_err(|error| output_fault(error.into(), path, order))?;
     }
     find_program(launch, supervisor)
 }

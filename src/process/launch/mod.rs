@@ -9,7 +9,7 @@
 //! | `stdout`, `stderr` | The logs. `log` has their other files. |
 //! | `script` | The copy of the launch's script, while the command runs. |
 //! | `tmp` | A link to the folder that stands in for a `TMPDIR` that has gone. |
-//! | `work/` | The default working folder. |
+//! | `work/` | The default working folder, which a script gets even if it has another. |
 //!
 //! The folder is made before the launch is recorded, so a recorded launch without one has lost it.
 
@@ -153,7 +153,7 @@ pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
     })
 }
 
-/// `None` if the launch has named a working folder of its own.
+/// `None` if the launch has no private folder.
 pub(crate) fn owner_of_working_folder(folder: &Path) -> Option<u32> {
     fs::symlink_metadata(folder.join(WORK)).ok().map(|metadata| metadata.uid())
 }

@@ -92,7 +92,7 @@ impl Child {
     fn fork(order: &Order, lock: &mut Option<File>, exit_file: Option<&ExitFile>) -> Result<(Self, [PipeReader; 2])> {
         let (uid, gid) = (Some(order.account.uid), Some(order.account.gid));
         let default_workdir = order.folder.join(WORK);
-        if order.launch.workdir.is_none() && !order.is_dry_run {
+        if (order.launch.workdir.is_none() || order.launch.script.is_some()) && !order.is_dry_run {
             // A launch that failed may have staged files there, as another user.
             let _ = fs::remove_dir_all(&default_workdir);
             DirBuilder::new().mode(0o700).create(&default_workdir).context("cannot make a working folder")?;

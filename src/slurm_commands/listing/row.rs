@@ -174,7 +174,10 @@ impl Row {
             (_, Some(Outcome::OutOfMemory)) => JobState::OUT_OF_MEMORY,
             (_, Some(Outcome::Preempted)) => JobState::PREEMPTED,
             (_, Some(Outcome::Interrupted)) => JobState::NODE_FAIL,
-            (_, Some(Outcome::NotStarted)) if matches!(reason, None | Some(ReleaseReason::DependencyFailed)) => {
+            // What it was to run after has failed, or its `srun` was ended while it waited.
+            (_, Some(Outcome::NotStarted))
+                if matches!(reason, None | Some(ReleaseReason::DependencyFailed | ReleaseReason::Exited)) =>
+            {
                 JobState::CANCELLED
             }
             // Before Linux 6.15, the agent may miss the exit code of a process that it has not started.

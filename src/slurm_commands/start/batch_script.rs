@@ -1,5 +1,5 @@
-//! `gpufence slurm-script`: a batch job's command. It gives the stored script its folder, files and variables, and
-//! becomes it.
+//! `gpufence slurm-script`: a batch job's command. It gives the stored script its input and Slurm's variables, and
+//! becomes it. The agent has entered its folder and opened its output, and so has waited out any fault of the host in those.
 //!
 //! Jobs that wait have this command line stored, so a later release must go on reading it.
 
@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
+use nix::unistd::dup2_stdin;
 
 use super::environment::{self, variables};
-use super::files::{FileNames, open_input, open_output};
+use super::files::{FileNames, open_input};
 use super::step::STEPS_VARIABLE;
 use crate::client::through_restarts;
 use crate::slurm_commands::options::utf8;
@@ -23,6 +23,7 @@ use crate::wire::State;
 
 const SUBCOMMAND: &str = "slurm-script";
 
+/// Its folder and its output are here for the listings, which have only a job's command.
 #[derive(Clone, Debug, Parser)]
 pub(crate) struct BatchScript {
     #[arg(long)]
@@ -33,8 +34,6 @@ pub(crate) struct BatchScript {
     pub(in crate::slurm_commands) error: Option<String>,
     #[arg(long)]
     pub(in crate::slurm_commands) input: Option<String>,
-    #[arg(long)]
-    pub(in crate::slurm_commands) append: bool,
     /// The file that the script was read from, and the script's arguments
     #[arg(required = true, last = true)]
     pub(in crate::slurm_commands) words: Vec<String>,
@@ -49,7 +48,6 @@ impl BatchScript {
         command.extend([format!("--chdir={}", self.chdir), format!("--output={}", self.output)]);
         command.extend(self.error.as_ref().map(|file| format!("--error={file}")));
         command.extend(self.input.as_ref().map(|file| format!("--input={file}")));
-        command.extend(self.append.then(|| "--append".to_owned()));
         Ok([&command[..], &["--".into()], &self.words].concat())
     }
 
@@ -71,20 +69,11 @@ impl BatchScript {
         let (script, id) = (from_agent("GPUFENCE_SCRIPT")?, from_agent("GPUFENCE_ALLOCATION")?.parse()?);
         let client = connect()?;
         let allocation = through_restarts(|| client.wait(&id, State::Active, Duration::from_secs(60)))?;
-        // The agent starts a job that names no folder in a private one, and removes that with the job's record.
-        let private_folder = env::current_dir()?;
-        env::set_current_dir(&self.chdir).with_context(|| format!("cannot enter {}", self.chdir))?;
-
         let (array, index) = (env::var("GPUFENCE_ARRAY_NUMBER").ok(), env::var("GPUFENCE_ARRAY_INDEX").ok());
         let member_of =
             array.as_ref().zip(index.as_ref()).and_then(|it| Some((it.0.parse().ok()?, it.1.parse().ok()?)));
         let name = allocation.request.name.clone().unwrap_or_default();
         let names = FileNames { job: allocation.number, member_of, name, user: own_name(), ..FileNames::default() };
-        let output = open_output(&names.expand(&self.output), self.append)?;
-        let error = self.error.as_ref().map(|file| open_output(&names.expand(file), self.append)).transpose()?;
-        eprintln!("The job's output is in {}", env::current_dir()?.join(names.expand(&self.output)).display());
-        dup2_stdout(&output)?;
-        dup2_stderr(error.as_ref().unwrap_or(&output))?;
         if let Some(file) = &self.input {
             dup2_stdin(open_input(&names.expand(file))?)?;
         }
@@ -105,7 +94,7 @@ impl BatchScript {
                 ("TMPDIR", Some(env::var("TMPDIR").unwrap_or("/tmp".into()))),
                 ("PWD", Some(self.chdir.clone())),
             ]))
-            .env(STEPS_VARIABLE, private_folder)
+            .env(STEPS_VARIABLE, from_agent("GPUFENCE_SCRIPT_FOLDER")?)
             .exec();
         Err(error).context("cannot run the script; is the interpreter that it names after #! installed?")
     }

@@ -27,38 +27,64 @@ pub(in crate::slurm_commands) struct FileNames {
 
 impl FileNames {
     pub(in crate::slurm_commands) fn expand(&self, pattern: &str) -> PathBuf {
-        if pattern.eq_ignore_ascii_case("none") {
-            return "/dev/null".into();
-        }
-        if pattern.contains('\\') {
-            return pattern.replace('\\', "").into();
-        }
-        let (array, index) = self.member_of.unwrap_or((self.job, NO_INDEX));
-        let (mut expanded, mut rest) = (String::new(), pattern);
-        while let Some((before, after)) = rest.split_once('%') {
-            let (digits, after) = after.split_at(after.bytes().take_while(u8::is_ascii_digit).count());
-            let width = if digits.is_empty() { 0 } else { digits.parse().unwrap_or(MAX_WIDTH).min(MAX_WIDTH) };
-            let padded = |number: u64| format!("{number:0width$}");
-            let mut letters = after.chars();
-            expanded += before;
-            expanded += &match (letters.next(), self.step) {
-                (Some('%'), _) => "%".to_owned(),
-                (Some('A'), _) => padded(array),
-                (Some('a'), _) => padded(index.into()),
-                (Some('J'), Some(step)) => format!("{}.{step}", padded(self.job)),
-                (Some('j' | 'J'), _) => padded(self.job),
-                (Some('s'), step) => step.map_or("batch".into(), padded),
-                (Some('t'), _) => padded(self.task.into()),
-                (Some('n'), _) => padded(0),
-                (Some('N'), _) => node_name(),
-                (Some('u'), _) => self.user.clone(),
-                (Some('x'), _) => self.name.clone(),
-                (other, _) => format!("%{digits}{}", String::from_iter(other)),
-            };
-            rest = letters.as_str();
-        }
-        (expanded + rest).into()
+        replace_patterns(pattern, str::to_owned, |letter, width| self.value(letter, width)).into()
     }
+
+    /// The name in the agent's patterns, for a batch job whose numbers are not known yet.
+    pub(super) fn for_agent(&self, pattern: &str, is_array: bool) -> String {
+        replace_patterns(pattern, escape, |letter, width| match letter {
+            'j' | 'J' => Some(format!("%{width}J")),
+            'A' => Some(format!("%{width}A")),
+            'a' if is_array => Some(format!("%{width}a")),
+            _ => self.value(letter, width).as_deref().map(escape),
+        })
+    }
+
+    fn value(&self, letter: char, width: usize) -> Option<String> {
+        let (array, index) = self.member_of.unwrap_or((self.job, NO_INDEX));
+        let padded = |number: u64| format!("{number:0width$}");
+        Some(match (letter, self.step) {
+            ('%', _) => "%".to_owned(),
+            ('A', _) => padded(array),
+            ('a', _) => padded(index.into()),
+            ('J', Some(step)) => format!("{}.{step}", padded(self.job)),
+            ('j' | 'J', _) => padded(self.job),
+            ('s', step) => step.map_or("batch".into(), padded),
+            ('t', _) => padded(self.task.into()),
+            ('n', _) => padded(0),
+            ('N', _) => node_name(),
+            ('u', _) => self.user.clone(),
+            ('x', _) => self.name.clone(),
+            _ => return None,
+        })
+    }
+}
+
+/// So that the agent reads no pattern into it.
+fn escape(text: &str) -> String {
+    text.replace('%', "%%")
+}
+
+/// `value` gets each pattern's letter and width. What it does not know is text, which `literal` gets.
+fn replace_patterns(name: &str, literal: fn(&str) -> String, value: impl Fn(char, usize) -> Option<String>) -> String {
+    if name.eq_ignore_ascii_case("none") {
+        return "/dev/null".into();
+    }
+    if name.contains('\\') {
+        return literal(&name.replace('\\', ""));
+    }
+    let (mut replaced, mut rest) = (String::new(), name);
+    while let Some((before, after)) = rest.split_once('%') {
+        let (digits, after) = after.split_at(after.bytes().take_while(u8::is_ascii_digit).count());
+        let width = if digits.is_empty() { 0 } else { digits.parse().unwrap_or(MAX_WIDTH).min(MAX_WIDTH) };
+        let mut letters = after.chars();
+        let letter = letters.next();
+        let as_text = || literal(&format!("%{digits}{}", String::from_iter(letter)));
+        replaced += before;
+        replaced += &letter.and_then(|letter| value(letter, width)).unwrap_or_else(as_text);
+        rest = letters.as_str();
+    }
+    replaced + rest
 }
 
 pub(super) fn appends(options: &Options) -> Result<bool> {
@@ -90,6 +116,7 @@ pub(super) fn open_input(path: &Path) -> Result<File> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Patterns;
 
     #[test]
     fn patterns_are_replaced_unless_the_name_has_a_backslash() {
@@ -101,5 +128,19 @@ mod tests {
         let rank = FileNames { member_of: Some((41, 3)), step: Some(2), task: 7, ..script };
         assert_eq!(rank.expand("%A_%3a/%J-%s-%2t-%n"), Path::new("41_003/45.2-2-07-0"));
         assert_eq!(rank.expand("\\%j"), Path::new("%j"));
+    }
+
+    #[test]
+    fn the_agent_makes_the_same_name_of_a_batch_jobs_pattern() {
+        let id = "sbatch-1".parse().unwrap();
+        for member_of in [None, Some((41, 3))] {
+            let at_submit = FileNames { name: "a/%j".into(), user: "ada".into(), ..FileNames::default() };
+            let known = FileNames { job: 45, member_of, ..at_submit.clone() };
+            let agent = Patterns { id: &id, number: 45, member_of, name: "", user: "", host: "" };
+            for pattern in ["%x-%u-%N-%j-%4j-%J-%s-%t-%n", "%A_%a/%3A_%99a", "%%j-%q-%7-50%", "\\%j", "None"] {
+                let made = agent.expand(&at_submit.for_agent(pattern, member_of.is_some())).unwrap();
+                assert_eq!(Path::new(&made), known.expand(pattern), "{pattern}");
+            }
+        }
     }
 }

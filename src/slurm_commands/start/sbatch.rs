@@ -41,14 +41,13 @@ pub(in crate::slurm_commands) fn sbatch(mut options: Options, connect: Connect<'
     let after = options.parse("dependency", |text| Dependencies::read(text, resources.name.as_ref(), &client))?;
     let after = after.unwrap_or_default();
     let start = batch_script(&options, &origin, array.is_some())?;
-    if !options.has("dependency") && !options.has("hold") && !options.has("begin") {
-        check_paths(&start, resources.name.clone().unwrap_or_default())?;
-    }
+    let name = resources.name.clone().unwrap_or_default();
+    let mut launch =
+        launch(&options, &start, FileNames { name, user: own_name(), ..FileNames::default() }, array.is_some())?;
     if options.has("test-only") {
         return tell_start(Program::Sbatch, &options, &resources, &client);
     }
 
-    let mut launch = Launch::new(start.command()?, "");
     launch.script = Some(Script(script.into()));
     launch.env = Export::read(&options)?.for_batch_job(&options);
     launch.env.extend(environment::of_request(&options, &needs)?);
@@ -139,18 +138,37 @@ fn batch_script(options: &Options, origin: &Path, is_array: bool) -> Result<Batc
         output: options.text("output").unwrap_or(default_output).to_owned(),
         error: options.text("error").map(str::to_owned),
         input: options.text("input").map(str::to_owned),
-        append: files::appends(options)?,
         words: [shown].into_iter().chain(options.text_arguments()?.into_iter().skip(1)).collect(),
     })
 }
 
+/// With its command, its folder and its output. A job that starts only later may name folders that are still to be made.
+fn launch(options: &Options, start: &BatchScript, names: FileNames, is_array: bool) -> Result<Launch> {
+    let (folder, output) = (check_folder(&start.chdir), check_output(start, &names));
+    let (has_folder, has_output) = (folder.is_ok(), output.is_ok());
+    if !["dependency", "hold", "begin"].into_iter().any(|name| options.has(name)) {
+        folder.and(output)?;
+    }
+    Ok(Launch {
+        workdir: Some(start.chdir.clone()),
+        output: Some(names.for_agent(&start.output, is_array)),
+        error: start.error.as_ref().map(|file| names.for_agent(file, is_array)),
+        truncate: !files::appends(options)?,
+        make_folders: true,
+        paths_checked: has_folder,
+        output_is_to_come: !has_output,
+        ..Launch::new(start.command()?, "")
+    })
+}
+
+fn check_folder(folder: &str) -> Result<()> {
+    let entered = eaccess(&Path::new(folder).join("."), AccessFlags::X_OK);
+    entered.map_err(io::Error::from).with_context(|| format!("cannot enter {folder}"))
+}
+
 /// Under Slurm, a job that cannot write its output fails later and leaves no word of why.
-fn check_paths(start: &BatchScript, name: String) -> Result<()> {
+fn check_output(start: &BatchScript, names: &FileNames) -> Result<()> {
     let folder = Path::new(&start.chdir);
-    eaccess(&folder.join("."), AccessFlags::X_OK)
-        .map_err(io::Error::from)
-        .with_context(|| format!("cannot enter {}", start.chdir))?;
-    let names = FileNames { name, user: own_name(), ..FileNames::default() };
     for pattern in [&start.output].into_iter().chain(&start.error) {
         let file = folder.join(names.expand(pattern));
         ensure!(!file.is_dir() && !pattern.ends_with('/'), "cannot write to {pattern}, which is a folder");
