@@ -10,11 +10,13 @@ mod select;
 mod sinfo;
 mod squeue;
 mod squeue_fields;
+mod state;
 
 pub(super) use find::{JobName, RECENT, Rows};
 pub(super) use node::Node;
-pub(super) use row::{JobState, Row};
+pub(super) use row::Row;
 pub(super) use sacct::sacct;
 pub(super) use select::Selection;
 pub(super) use sinfo::sinfo;
 pub(super) use squeue::squeue;
+pub(super) use state::JobState;

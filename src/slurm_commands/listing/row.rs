@@ -6,9 +6,9 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::Mutex;
 
-use anyhow::{Context, Result};
 use nix::unistd::{Group, User};
 
+use super::state::JobState;
 use crate::slurm_commands::start::{BatchScript, FileNames};
 use crate::slurm_commands::{DEFAULT_PARTITION, LABEL_PREFIX, node_name, values};
 use crate::wire::{Allocation, Indexes, Job, Outcome, ReleaseReason, SignalName, State, Timestamp, WaitReason};
@@ -17,57 +17,6 @@ use crate::wire::{Allocation, Indexes, Job, Outcome, ReleaseReason, SignalName, 
 const PRIORITY_OFFSET: i32 = 1001;
 /// What Slurm gives as the signal of a job that has run out of memory.
 const OUT_OF_MEMORY_SIGNAL: i32 = 125;
-
-/// One of Slurm's states: its name, and its short code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::slurm_commands) struct JobState(pub &'static str, pub &'static str);
-
-impl JobState {
-    pub(in crate::slurm_commands) const PENDING: Self = Self("PENDING", "PD");
-    pub(in crate::slurm_commands) const RUNNING: Self = Self("RUNNING", "R");
-    pub(in crate::slurm_commands) const COMPLETING: Self = Self("COMPLETING", "CG");
-    const COMPLETED: Self = Self("COMPLETED", "CD");
-    pub(super) const FAILED: Self = Self("FAILED", "F");
-    pub(super) const CANCELLED: Self = Self("CANCELLED", "CA");
-    pub(super) const TIMEOUT: Self = Self("TIMEOUT", "TO");
-    const OUT_OF_MEMORY: Self = Self("OUT_OF_MEMORY", "OOM");
-    const PREEMPTED: Self = Self("PREEMPTED", "PR");
-    const NODE_FAIL: Self = Self("NODE_FAIL", "NF");
-    /// Slurm has no such state.
-    const UNKNOWN: Self = Self("UNKNOWN", "?");
-    /// With those that no job here is ever in.
-    pub(super) const ALL: [Self; 24] = [
-        Self::UNKNOWN,
-        Self::PENDING,
-        Self::RUNNING,
-        Self::COMPLETING,
-        Self::COMPLETED,
-        Self::FAILED,
-        Self::CANCELLED,
-        Self::TIMEOUT,
-        Self::OUT_OF_MEMORY,
-        Self::PREEMPTED,
-        Self::NODE_FAIL,
-        Self("BOOT_FAIL", "BF"),
-        Self("CONFIGURING", "CF"),
-        Self("DEADLINE", "DL"),
-        Self("REQUEUED", "RQ"),
-        Self("REQUEUE_FED", "RF"),
-        Self("REQUEUE_HOLD", "RH"),
-        Self("RESIZING", "RS"),
-        Self("RESV_DEL_HOLD", "RD"),
-        Self("REVOKED", "RV"),
-        Self("SIGNALING", "SI"),
-        Self("SPECIAL_EXIT", "SE"),
-        Self("STOPPED", "ST"),
-        Self("SUSPENDED", "S"),
-    ];
-
-    pub(super) fn named(text: &str) -> Result<Self> {
-        let found = Self::ALL.into_iter().find(|it| it.0.eq_ignore_ascii_case(text) || it.1.eq_ignore_ascii_case(text));
-        found.with_context(|| format!("Invalid job state specified: {text:.40}"))
-    }
-}
 
 /// A job, a member, or waiting members of an array.
 pub(in crate::slurm_commands) struct Row {

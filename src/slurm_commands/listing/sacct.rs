@@ -7,9 +7,10 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::getuid;
 
 use super::find::{JobName, Rows};
-use super::row::{JobState, Row};
+use super::row::Row;
 use super::sacct_fields::{FIELDS, FROM_COMMAND, Field, Line};
 use super::select::Selection;
+use super::state::JobState;
 use crate::model::words::for_terminal;
 use crate::slurm_commands::options::Options;
 use crate::slurm_commands::values;

@@ -1,6 +1,7 @@
 //! The fields of `sacct`: all that Slurm has.
 
-use super::row::{JobState, Row};
+use super::row::Row;
+use super::state::JobState;
 use crate::slurm_commands::CLUSTER;
 use crate::slurm_commands::values::{self, long_duration};
 use crate::wire::Timestamp;

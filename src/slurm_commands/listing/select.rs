@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 use nix::unistd::User;
 
-use super::row::{JobState, Row};
+use super::row::Row;
+use super::state::JobState;
 use crate::slurm_commands::options::Options;
 use crate::slurm_commands::{hostlist, node_name, own_name};
 use crate::wire::JobFilter;

@@ -7,9 +7,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::columns::{Field, Format, with_letter};
 use super::find::{JobName, RECENT, Rows};
-use super::row::{JobState, Row};
+use super::row::Row;
 use super::select::Selection;
 use super::squeue_fields::{FIELDS, FROM_COMMAND};
+use super::state::JobState;
 use crate::slurm_commands::options::Options;
 use crate::slurm_commands::{Connect, LoadError, hostlist};
 use crate::wire::{JobFilter, Timestamp};

@@ -1,7 +1,8 @@
 //! The fields of `squeue`: all that Slurm has for a job.
 
 use super::columns::Field;
-use super::row::{JobState, Row};
+use super::row::Row;
+use super::state::JobState;
 use crate::slurm_commands::values::{self, short_duration};
 use crate::slurm_commands::{CLUSTER, node_name};
 
