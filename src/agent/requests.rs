@@ -256,12 +256,13 @@ impl Agent {
 
 /// A launch that names no user is for the local caller with `own_uid`.
 fn launch_order(launch: Launch, own_uid: Option<u32>) -> Result<LaunchOrder, Refusal> {
-    let name = match (launch.user.is_empty(), own_uid) {
-        (false, _) => launch.user.clone(),
-        (true, Some(uid)) => uid.to_string(),
+    let uid = match (launch.user.is_empty(), own_uid) {
+        (false, _) => users::find_user(&launch.user)?.uid.as_raw(),
+        // The caller has just been looked up.
+        (true, Some(uid)) if users::has_known(uid) => uid,
+        (true, Some(uid)) => users::find_user(&uid.to_string())?.uid.as_raw(),
         (true, None) => return Err(Code::InvalidRequest.because("the launch needs a user")),
     };
-    let uid = users::find_user(&name)?.uid.as_raw();
     Ok(LaunchOrder { digest: launch.digest(), launch: Arc::new(launch), uid })
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use nix::sys::stat::{Mode, umask};
 use procfs::process::{Limit, LimitValue, Limits, Status};
 
 use super::launch::OPEN_FILES;
@@ -30,7 +31,10 @@ fn resource_named(name: &str) -> (Resource, fn(&Limits) -> Limit) {
 
 /// Gives a launch the umask and the soft limits of this process. The agent reads the rest by itself.
 pub(crate) fn capture(launch: &mut Launch) {
-    launch.umask = super::status(std::process::id()).and_then(|status| status.umask);
+    // It can be read only by setting it.
+    let own = umask(Mode::S_IRWXG | Mode::S_IRWXO);
+    umask(own);
+    launch.umask = Some(own.bits());
     for name in RESOURCE_LIMITS {
         match getrlimit(resource_named(name).0) {
             // Too few for NCCL, so the agent's default applies.

@@ -163,6 +163,11 @@ pub(crate) fn group_exists(name: &str) -> Option<bool> {
     THREADS.run_until(Instant::now() + DEADLINE, move || refresh_group(&name))?.ok()
 }
 
+/// Whether the service has had a user with this uid, without asking it again.
+pub(crate) fn has_known(uid: u32) -> bool {
+    known().users.contains_key(&uid)
+}
+
 /// A user by name, or else by uid.
 pub(crate) fn find_user(name: &str) -> Result<User, Refusal> {
     look_up(name, database::user_by_name_or_uid, |user| user.name == name || name.parse() == Ok(user.uid.as_raw()))

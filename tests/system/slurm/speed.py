@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -23,7 +24,25 @@ assert [job.result() for job in executor.map_array(abs, numbers)] == list(number
 """
 
 
-def measure(side: str, waiting: int, sweep: int, cpus: int) -> dict[str, float]:
+def scripts(waiting: int, sweep: int) -> list[tuple[str, str]]:
+    """Each with the measure that it times, if any. The two sides take turns at them, so that both meet the same noise."""
+    # One job has all GPUs, and the others wait for one.
+    fill = "sbatch -Q --gres=gpu:4 --wrap 'touch ready; sleep 7200'; until [ -e ready ]; do sleep 0.1; done"
+    submit = "sbatch -Q --gres=gpu:1 --wrap true"
+    return [
+        ("submitit sweep", f"timed 1 python3 sweep.py {sweep}"),
+        ("", fill),
+        *([("sbatch", f"timed 10 {submit}")] * 10 + [("", "scancel --me --state=pending")]) * 3,
+        ("", f"{submit} --array=1-{waiting}"),
+        *[("squeue, one array", "timed 3 squeue")] * 7,
+        ("", f"scancel --me; rm ready; {fill}"),
+        ("", f"seq {waiting} | xargs -P4 -I_ {submit}; [ $(squeue -h -t PD | wc -l) = {waiting} ]"),
+        *[("squeue, single jobs", "timed 3 squeue")] * 7,
+    ]
+
+
+def serve(side: str, waiting: int, cpus: int) -> None:
+    """Runs each line of its input as a script, and answers with the times that that has taken."""
     import clusters
     from testhost import ENGINES, SCRATCH, run, write
 
@@ -35,29 +54,27 @@ def measure(side: str, waiting: int, sweep: int, cpus: int) -> dict[str, float]:
     packages.mkdir()
     run("mount", "--bind", next(ENGINES.glob("submitit/usr/local/lib/python3*/dist-packages")), packages)
     write(home / "sweep.py", SWEEP)
-
-    def median(script: str) -> float:
+    for script in sys.stdin:
         done = clusters.shell(f"set -e\n{TIMED}\n{script}", home, timeout=7200, PYTHONPATH=str(packages))
         assert done.returncode == 0, done.stdout
-        return statistics.median(float(end) - float(start) for start, end in map(str.split, done.stdout.splitlines()))
-
-    # One job has all GPUs, and the others wait for one.
-    fill = "sbatch -Q --gres=gpu:4 --wrap 'touch ready; sleep 7200'; until [ -e ready ]; do sleep 0.1; done"
-    submit = "sbatch -Q --gres=gpu:1 --wrap true"
-    empty = "scancel --me --state=pending"
-    return {
-        "submitit sweep": median(f"timed 1 python3 sweep.py {sweep}"),
-        "sbatch": median(f"{fill}; timed 100 {submit}; {empty}"),
-        "squeue, one array": median(f"{submit} --array=1-{waiting}; timed 11 squeue; scancel --me; rm ready"),
-        "squeue, single jobs": median(
-            f"{fill}; seq {waiting} | xargs -P4 -I_ {submit}; [ $(squeue -h -t PD | wc -l) = {waiting} ]; timed 11 squeue"
-        ),
-    }
+        print(json.dumps([float(end) - float(start) for start, end in map(str.split, done.stdout.splitlines())]), flush=True)
 
 
-def measure_apart(side: str) -> dict[str, float]:
-    command = [str(HERE.parent / "engines/isolate"), "v1", sys.executable, __file__, "--inside", side, *sys.argv[1:]]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+def medians(waiting: int, sweep: int) -> list[dict[str, float]]:
+    """Those of gpufence, and those of Slurm."""
+    with ExitStack() as stack:
+        hosts = []
+        for side in ("gpufence", "Slurm"):
+            command = [str(HERE.parent / "engines/isolate"), "v1", sys.executable, __file__, "--inside", side, *sys.argv[1:]]
+            hosts.append(stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)))
+        times: list[dict[str, list[float]]] = [{name: [] for name in TARGETS} for _ in hosts]
+        # The first turn lasts until both have started.
+        for name, script in [("", "true"), *scripts(waiting, sweep)]:
+            for host, own in zip(hosts, times, strict=True):
+                assert host.stdin and host.stdout
+                print(script, file=host.stdin, flush=True)
+                own.get(name, []).extend(json.loads(host.stdout.readline()))
+    return [{name: statistics.median(taken) for name, taken in own.items()} for own in times]
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -67,10 +84,10 @@ parser.add_argument("--cpus", type=int, default=os.cpu_count(), help="how many t
 parser.add_argument("--inside", help=argparse.SUPPRESS)
 arguments = parser.parse_args()
 if arguments.inside:
-    print(json.dumps(measure(arguments.inside, arguments.waiting, arguments.sweep, arguments.cpus)))
+    serve(arguments.inside, arguments.waiting, arguments.cpus)
     sys.exit()
 
-ours, real = measure_apart("gpufence"), measure_apart("Slurm")
+ours, real = medians(arguments.waiting, arguments.sweep)
 print(f"{arguments.waiting} waiting, {arguments.sweep} in the sweep, {arguments.cpus} CPUs")
 print(f"{'':20} {'gpufence':>10} {'Slurm':>10} {'ratio':>6} {'target':>6}")
 for name, target in TARGETS.items():
