@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use jiff::civil::{DateTime, Time};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
-use regex::{Captures, Regex};
+use regex_lite::{Captures, Regex};
 
 use super::{output, request};
 

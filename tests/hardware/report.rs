@@ -79,9 +79,10 @@ fn an_unpacked_report_is_a_host_root() {
 
 #[test]
 fn a_report_tells_nothing_of_whose_host_it_is() {
-    let secret =
-        regex::Regex::new("[0-9a-f]{8}-[0-9a-f-]{27}|unique_id [0-9]{9,}|PCB[0-9-]+|builder|build-host|42000..|alice")
-            .unwrap();
+    let secret = regex_lite::Regex::new(
+        "[0-9a-f]{8}-[0-9a-f-]{27}|unique_id [0-9]{9,}|PCB[0-9-]+|builder|build-host|42000..|alice",
+    )
+    .unwrap();
     for name in ["workstation", "mig", "ryzen"] {
         let (machine, mut host) = (Machine::from_fixture(name), Host::mock());
         machine.write("proc/sys/kernel/osrelease", "6.8.0-alice\n");

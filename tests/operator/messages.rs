@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use expect_test::{ExpectFile, expect_file};
-use regex::Regex;
+use regex_lite::Regex;
 
 use crate::machine::{Machine, address, uuid};
 use crate::support::{ALICE, BIN, BOB, Host, USERS_GROUP, eventually, is_root, json, skip};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use regex::{Captures, Regex};
+use regex_lite::{Captures, Regex};
 
 /// Above any pid that Linux gives, so that a report's processes are nobody's on another host.
 const FIRST_PID: usize = 5_000_000;

@@ -84,7 +84,12 @@ pub(in crate::slurm_commands) fn sbatch(mut options: Options, connect: Connect<'
     } else if !options.has("quiet") {
         print(format_args!("Submitted batch job {}{}", job.number, cluster(" on cluster ")))?;
     }
-    if options.has("wait") { wait(job, &client) } else { Ok(ExitCode::SUCCESS) }
+    if options.has("wait") {
+        return wait(job, &client);
+    }
+    // Dropping it waits for its thread, which the exit ends anyway.
+    std::mem::forget(client);
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Its file, or else the name that Slurm gives such a job, and its bytes.

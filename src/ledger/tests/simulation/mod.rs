@@ -226,7 +226,7 @@ fn shrink(mut steps: Vec<Step>, bug: Option<Bug>) -> Vec<Step> {
 
 /// Without the fields that are not set.
 fn describe(step: &Step) -> String {
-    regex::Regex::new(r"\w+: (None|false|\[\]|\{\}),? |(continuations|retries): 0, ")
+    regex_lite::Regex::new(r"\w+: (None|false|\[\]|\{\}),? |(continuations|retries): 0, ")
         .unwrap()
         .replace_all(&format!("{step:?}"), "")
         .into_owned()
