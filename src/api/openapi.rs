@@ -39,7 +39,7 @@ pub(crate) fn document() -> Value {
                 only(uses_store, &[Code::StoreUnavailable]),
                 only(method != "get", ANY_WRITE),
                 only(path.ends_with("/cgroups") || method == "patch", &[Code::LimitReached]),
-                only(path.ends_with("/verify"), &[Code::Unsatisfiable]),
+                only(path.ends_with("/verify") || path.ends_with("/estimate"), &[Code::Unsatisfiable]),
                 only(method == "put" && path.ends_with("{id}"), GRANT),
             ];
             add_problems(operation, &codes.concat());
