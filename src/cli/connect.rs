@@ -1,6 +1,7 @@
 //! Finding the agent.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
@@ -11,7 +12,7 @@ use clap::Args;
 
 use super::{output, simulate};
 use crate::client::ssh::Destination;
-use crate::client::{Builder, Client, DEFAULT_SOCKET};
+use crate::client::{self, Builder, Client, DEFAULT_SOCKET};
 pub(super) use crate::client::{through_restarts, when_ready};
 use crate::config;
 
@@ -44,8 +45,8 @@ pub(super) struct Connection {
 impl Connection {
     /// A client of an agent that is there, as far as can be told without a request.
     pub(super) fn client(&self) -> Result<Client> {
-        let address = match &self.agent {
-            Some(url) if url.contains("://") => url.clone(),
+        let address = match self.named() {
+            Some(url) if is_url(url) => url.to_owned(),
             _ => self.own_socket()?,
         };
         Ok(self.builder(&address)?.build()?)
@@ -53,7 +54,7 @@ impl Connection {
 
     /// That of an agent on this host, even if the agent that was named is on another.
     pub(super) fn own_socket(&self) -> Result<String> {
-        match self.agent.as_deref().filter(|address| !address.is_empty() && !address.contains("://")) {
+        match self.named().filter(|address| !is_url(address)) {
             Some(socket) => listening(socket.into()),
             None => local_agent(),
         }
@@ -68,26 +69,45 @@ impl Connection {
         ))
     }
 
+    /// For the commands that a job's script builds on. Inside a job it waits for an agent that is away.
+    pub(super) fn patient_client(&self) -> Result<Client> {
+        if self.named().is_some_and(is_url) {
+            return self.client();
+        }
+        Ok(self.builder(&self.await_socket(Duration::ZERO)?)?.build()?)
+    }
+
     /// For Slurm's commands, whose callers may take a failure for the end of their job. So it waits for an agent that
-    /// restarts. A job's own calls must outlast a longer pause, so there the agent need not be listening.
+    /// restarts, also outside a job.
     pub(super) fn socket_client(&self, name: &str) -> Result<Client> {
         // They take users, groups and the node's name from the host that they run on.
         self.refuse_ssh("it", &format!("{name} …"))?;
-        let (deadline, is_expected) = (Instant::now() + RESTART_PATIENCE, self.agent.is_some() || is_agent_installed());
-        let is_in_job = std::env::var_os("GPUFENCE_ALLOCATION").is_some();
-        let named = self.agent.as_deref().filter(|address| !address.is_empty());
-        ensure!(
-            named.is_none_or(|it| !it.contains("://")),
-            "it needs the agent's Unix socket, and GPUFENCE_AGENT is a URL"
-        );
-        let socket = loop {
-            match (self.own_socket(), named) {
-                (Err(_), _) if is_expected && Instant::now() < deadline => sleep(Duration::from_millis(100)),
-                (Err(_), Some(socket)) if is_in_job => break socket.to_owned(),
-                (found, _) => break found?,
-            }
-        };
+        ensure!(!self.named().is_some_and(is_url), "it needs the agent's Unix socket, and GPUFENCE_AGENT is a URL");
+        let is_expected = self.named().is_some() || is_agent_installed();
+        let socket = self.await_socket(if is_expected { RESTART_PATIENCE } else { Duration::ZERO })?;
         Ok(self.builder(&socket)?.build()?)
+    }
+
+    /// Waits for `patience`. Inside a job it then says so and goes on waiting, since a failure would cost the job.
+    fn await_socket(&self, patience: Duration) -> Result<String> {
+        let (began, mut has_told) = (Instant::now(), false);
+        let socket = Path::new(self.named().unwrap_or(DEFAULT_SOCKET));
+        loop {
+            match self.own_socket() {
+                Err(_) if began.elapsed() < patience => {}
+                Err(_) if client::is_in_job() && may_come_back(socket) => {
+                    if !std::mem::replace(&mut has_told, true) {
+                        output::note(format_args!("gpufence: waiting for the agent at {}", socket.display()));
+                    }
+                }
+                found => return found,
+            }
+            sleep(Duration::from_millis(100));
+        }
+    }
+
+    fn named(&self) -> Option<&str> {
+        self.agent.as_deref().filter(|address| !address.is_empty())
     }
 
     /// A builder with the credentials that the flags give.
@@ -109,6 +129,16 @@ impl Connection {
         }
         Ok(builder)
     }
+}
+
+fn is_url(address: &str) -> bool {
+    address.contains("://")
+}
+
+/// False where no agent could be reached even if one ran, as in a container that has a job's variables but not its files.
+fn may_come_back(socket: &Path) -> bool {
+    let is_denied = UnixStream::connect(socket).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
+    !is_denied && socket.with_file_name(".").exists()
 }
 
 /// Whether this host has a real agent, running or not. That agent's socket goes when it stops, but the socket's

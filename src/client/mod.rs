@@ -21,7 +21,7 @@ pub use crate::model::DEFAULT_SOCKET;
 use crate::wire::{Code, Problem};
 pub use builder::Builder;
 pub(crate) use builder::bearer;
-pub(crate) use retry::{through_restarts, when_ready};
+pub(crate) use retry::{is_in_job, through_restarts, when_ready};
 pub use streams::Events;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;

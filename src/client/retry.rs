@@ -10,9 +10,14 @@ pub(crate) fn when_ready<T>(call: impl Fn() -> Result<T, Error>) -> Result<T, Er
     retry(call, Duration::from_secs(60), |error| error.code() == Some(Code::NotReady))
 }
 
-/// Repeats a call through a restart of the agent, for those who have a place in line to lose.
+/// Repeats a call through a restart of the agent, for those who have a place in line to lose. Inside a job it never
+/// gives up, since that would cost the job.
 pub(crate) fn through_restarts<T>(call: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
-    retry(call, Duration::from_secs(600), Error::is_restart)
+    retry(call, if is_in_job() { Duration::MAX } else { Duration::from_secs(600) }, Error::is_restart)
+}
+
+pub(crate) fn is_in_job() -> bool {
+    std::env::var_os("GPUFENCE_ALLOCATION").is_some()
 }
 
 fn retry<T>(call: impl Fn() -> Result<T, Error>, patience: Duration, passes: fn(&Error) -> bool) -> Result<T, Error> {

@@ -111,6 +111,38 @@ fn a_job_can_submit_a_job_with_nothing_of_its_own_place_and_cannot_run_one() {
 }
 
 #[test]
+fn a_jobs_own_commands_wait_for_an_agent_that_is_down() {
+    let Some(mut lab) = Lab::open(json!({})) else { return };
+    let program = lab.public_binary().display().to_string();
+    lab.submit("earlier", "", "true");
+    lab.submit("again", "", "echo >> runs");
+    lab.ended("again");
+    let commands = ["submit --id next -- true", "wait earlier", "requeue again"];
+    for (place, command) in commands.iter().enumerate() {
+        let script = format!("touch ready{place}; until test -e go; do sleep 0.05; done; {program} {command} 2>>said");
+        lab.submit(&format!("caller{place}"), "", &script);
+        lab.awaits(&format!("ready{place}"));
+    }
+    lab.crash();
+    std::fs::write(lab.home.join("go"), "").unwrap();
+    eventually("each to have met no agent", || lab.lines("said").len() >= commands.len());
+    assert!(lab.lines("said").iter().all(|line| line.contains("waiting for the agent")), "{:?}", lab.lines("said"));
+
+    lab.start();
+    for id in ["caller0", "caller1", "caller2", "next", "again"] {
+        assert_eq!(lab.ended(id)["outcome"], "succeeded", "{id}");
+    }
+    assert_eq!(lab.lines("runs").len(), 2);
+}
+
+#[test]
+fn a_job_that_cannot_see_the_agents_folder_does_not_wait_for_it() {
+    let Some(lab) = Lab::open(json!({})) else { return };
+    lab.submit("boxed", "", &format!("{} --agent /nowhere/api.sock submit -- true", lab.public_binary().display()));
+    assert_eq!(lab.ended("boxed")["outcome"], "failed");
+}
+
+#[test]
 fn a_job_with_little_memory_can_submit_one_with_more() {
     let Some(mut host) = Host::real(Mode::V1) else { return };
     let Some(_) = host.add_hierarchy("memory") else { return };

@@ -304,6 +304,18 @@ fn squeue_waits_for_an_agent_that_restarts_and_else_says_what_slurms_clients_kno
 }
 
 #[test]
+fn a_jobs_srun_waits_for_an_agent_that_is_down_for_longer() {
+    let Some(mut cluster) = Cluster::open(Mode::V2) else { return };
+    let script = "touch ready; until test -e go; do sleep 0.05; done; srun echo ran";
+    let job = cluster.shell(&format!("sbatch --parsable -o out --wrap '{script}'; until_true 'test -e ready'"));
+    cluster.0.crash();
+    cluster.shell("touch go; until_true 'grep -q waiting out'");
+    cluster.0.start();
+    assert_eq!(cluster.0.ended(&job)["outcome"], "succeeded");
+    assert_eq!(cluster.0.lines("out").last().unwrap(), "ran");
+}
+
+#[test]
 fn a_job_runs_whose_sbatch_was_upgraded_while_it_ran() {
     let Some(cluster) = Cluster::open(Mode::V2) else { return };
     let printed = cluster.shell(

@@ -45,7 +45,7 @@ pub(in crate::cli) struct Requeue {
 
 impl Requeue {
     pub(in crate::cli) fn execute(self, connection: &Connection) -> Result<ExitCode> {
-        let (client, how) = (connection.client()?, wire::Requeue { failed: self.failed, hold: self.hold });
+        let (client, how) = (connection.patient_client()?, wire::Requeue { failed: self.failed, hold: self.hold });
         for_each(connection, &client, &self.jobs, |before| {
             let (after, has_failure) = (client.requeue(&before.id, &how)?, has_failure(before));
             let what = match before.state {

@@ -23,7 +23,7 @@ pub(in crate::cli) struct Wait {
 
 impl Wait {
     pub(in crate::cli) fn execute(self, connection: &Connection) -> Result<ExitCode> {
-        let client = connection.client()?;
+        let client = connection.patient_client()?;
         let mut jobs = find_each(&client, &self.jobs)?;
         for job in &mut jobs {
             while job.ended_at.is_none() {

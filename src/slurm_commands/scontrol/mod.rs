@@ -13,7 +13,7 @@ use nix::sys::signal::{SigSet, Signal};
 use super::listing::JobName;
 use super::options::Options;
 use super::{Connect, Program, hostlist, label_key, node_name, print, start, values, version};
-use crate::client::{Client, through_restarts, when_ready};
+use crate::client::{Client, is_in_job, through_restarts, when_ready};
 use crate::wire::{Job, JobChange, JobFilter, Requeue, State};
 
 pub(super) const USAGE: &str = " COMMAND
@@ -37,7 +37,7 @@ pub(super) fn scontrol(options: &Options, connect: Connect<'_>) -> Result<ExitCo
         name @ ("requeue" | "requeuehold") => {
             // A job that requeues itself is signalled before the answer comes. submitit takes the death of this
             // process for a failure of the job.
-            if std::env::var_os("GPUFENCE_ALLOCATION").is_some() {
+            if is_in_job() {
                 SigSet::from_iter([Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2]).thread_block()?;
             }
             for_each(rest, connect, |client, job| requeue(client, job, name == "requeuehold"))

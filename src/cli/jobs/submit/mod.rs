@@ -57,7 +57,7 @@ struct Checked {
 
 impl Submit {
     pub(in crate::cli) fn execute(self, connection: &Connection) -> Result<()> {
-        let client = connection.client()?;
+        let client = connection.patient_client()?;
         ensure!(
             client.is_through_ssh() || !client.address().contains("://"),
             "submit needs the agent's Unix socket, or --agent ssh://HOST; with a token, use allocate and launch"
