@@ -1,4 +1,4 @@
-//! What a process has beside its environment, and a job takes over: umask, groups and resource limits.
+//! What a job takes over from the process that submits it: variables, umask, groups and resource limits.
 
 use std::collections::BTreeMap;
 
@@ -27,6 +27,19 @@ fn resource_named(name: &str) -> (Resource, fn(&Limits) -> Limit) {
         "stack" => (Resource::RLIMIT_STACK, |limits| limits.max_stack_size),
         _ => unreachable!("{name} is not in RESOURCE_LIMITS"),
     }
+}
+
+/// Those variables of this process whose names are wanted. `warn` is told of each that a launch cannot have.
+pub(crate) fn variables(is_wanted: impl Fn(&str) -> bool, warn: impl Fn(String)) -> BTreeMap<String, String> {
+    let mut variables = BTreeMap::new();
+    for (name, value) in std::env::vars_os().filter(|(name, _)| is_wanted(&name.to_string_lossy())) {
+        if let Some((name, value)) = name.to_str().zip(value.to_str()) {
+            variables.insert(name.to_owned(), value.to_owned());
+        } else {
+            warn(format!("the variable {} is not UTF-8, and is left out", name.display()));
+        }
+    }
+    variables
 }
 
 /// Gives a launch the umask and the soft limits of this process. The agent reads the rest by itself.

@@ -23,7 +23,7 @@ use nix::unistd::{User, gethostname, getuid};
 use crate::client::{self, Client};
 use crate::model::words;
 use options::Options;
-pub(crate) use start::BatchScript;
+pub(crate) use start::{BatchScript, is_of_own_slurm_job};
 
 /// Clients parse this. It is the release that the commands are compared with.
 const VERSION: &str = "22.05.8";

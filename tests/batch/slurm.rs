@@ -79,6 +79,32 @@ fn gpufences_own_commands_name_a_batch_script_and_lead_to_its_output() {
 }
 
 #[test]
+fn what_a_batch_job_submits_does_not_take_itself_for_that_job() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let printed = cluster.shell(
+        r#"
+        export SLURM_TIME_FORMAT=%H gpufence=$(realpath bin/sbatch)
+        echo 'env | grep -o "^[A-Z_]*SLURM[A-Z_]*"; srun sh -c "echo \$SLURM_JOB_ID/\$SLURM_NTASKS"' > next.sh
+        sbatch -Q -W -n2 -a 3 --wrap '$gpufence submit --id next --output out -- sh next.sh'
+        $gpufence wait next; cat out"#,
+    );
+    assert_eq!(printed, format!("SLURM_TIME_FORMAT\n{}/1", cluster.0.job("next")["number"]));
+}
+
+#[test]
+fn exec_has_a_batch_jobs_variables() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let printed = cluster.shell(
+        r#"
+        export report='env | grep ^SLURM | grep -v ^SLURM_TASK_PID | sort'
+        job=$(sbatch --parsable -G1 -n2 -a 3 -o out --wrap "$report; touch ready; sleep 600"); until_true 'test -e ready'
+        $(realpath bin/sbatch) exec $job -- sh -c "$report" 2>/dev/null | diff - out
+        grep ARRAY_TASK_ID out"#,
+    );
+    assert_eq!(printed, "SLURM_ARRAY_TASK_ID=3");
+}
+
+#[test]
 fn a_batch_job_waits_for_a_folder_that_has_gone_since_it_was_submitted() {
     let Some(cluster) = Cluster::open(Mode::V2) else { return };
     let printed = cluster.shell(

@@ -13,6 +13,7 @@ use crate::cli::connect::{Connection, when_ready};
 use crate::cli::{output, run};
 use crate::client::Client;
 use crate::process;
+use crate::slurm_commands::BatchScript;
 use crate::wire::{AllocationFilter, Job, State};
 
 /// They belong to the terminal or the login that `exec` is typed in, and the job's may be long gone.
@@ -80,7 +81,10 @@ fn surroundings(client: &Client, job: &Job) -> Option<Surroundings> {
         let own = process::open(*pid).filter(|process| process.uid().is_ok_and(|owner| owner == uid))?;
         return Some((own.cwd().ok(), own.environ().ok()?.into_iter().collect()));
     }
-    let launch = client.job_launch(&job.id).ok().filter(|launch| launch.user.is_empty())?;
+    let mut launch = client.job_launch(&job.id).ok().filter(|launch| launch.user.is_empty())?;
+    if BatchScript::of_command(&launch.command).is_some() {
+        launch.env.extend(BatchScript::variables(attempt, job.member_of.as_ref().map(|it| it.index)));
+    }
     Some((
         launch.workdir.map(Into::into),
         launch.env.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),

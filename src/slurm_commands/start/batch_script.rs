@@ -13,13 +13,13 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use nix::unistd::dup2_stdin;
 
-use super::environment::{self, variables};
+use super::environment::{self, Variables, variables};
 use super::files::{FileNames, open_input};
 use super::step::STEPS_VARIABLE;
 use crate::client::through_restarts;
 use crate::slurm_commands::options::utf8;
 use crate::slurm_commands::{Connect, node_name, own_name};
-use crate::wire::State;
+use crate::wire::{Allocation, State};
 
 const SUBCOMMAND: &str = "slurm-script";
 
@@ -62,6 +62,24 @@ impl BatchScript {
         std::iter::once("sbatch".to_owned()).chain(words).collect()
     }
 
+    /// Those of Slurm's that were not known at submit. `index` is that of a member of an array.
+    pub(crate) fn variables(attempt: &Allocation, index: Option<u32>) -> Variables {
+        let from_agent = |name: &str| attempt.env.get(name).cloned();
+        let mut all = environment::of_grant(attempt);
+        all.extend(
+            ["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS"].map(|name| (name.into(), "0".into())),
+        );
+        all.extend(variables([
+            ("SLURM_ARRAY_JOB_ID", from_agent("GPUFENCE_ARRAY_NUMBER")),
+            ("SLURM_ARRAY_TASK_ID", index.map(|index| index.to_string())),
+            ("SLURM_RESTART_COUNT", from_agent("GPUFENCE_ATTEMPT").filter(|count| count != "0")),
+            ("SLURMD_NODENAME", Some(node_name())),
+            ("HOSTNAME", Some(node_name())),
+            ("ENVIRONMENT", Some("BATCH".into())),
+        ]));
+        all
+    }
+
     /// It returns only if the script cannot be run.
     pub(crate) fn execute(self, connect: Connect<'_>) -> Result<Infallible> {
         let from_agent =
@@ -69,28 +87,20 @@ impl BatchScript {
         let (script, id) = (from_agent("GPUFENCE_SCRIPT")?, from_agent("GPUFENCE_ALLOCATION")?.parse()?);
         let client = connect()?;
         let allocation = through_restarts(|| client.wait(&id, State::Active, Duration::from_secs(60)))?;
-        let (array, index) = (env::var("GPUFENCE_ARRAY_NUMBER").ok(), env::var("GPUFENCE_ARRAY_INDEX").ok());
-        let member_of =
-            array.as_ref().zip(index.as_ref()).and_then(|it| Some((it.0.parse().ok()?, it.1.parse().ok()?)));
+        let number_in = |name: &str| env::var(name).ok()?.parse::<u64>().ok();
+        let index = number_in("GPUFENCE_ARRAY_INDEX").and_then(|index| u32::try_from(index).ok());
+        let member_of = number_in("GPUFENCE_ARRAY_NUMBER").zip(index);
         let name = allocation.request.name.clone().unwrap_or_default();
         let names = FileNames { job: allocation.number, member_of, name, user: own_name(), ..FileNames::default() };
         if let Some(file) = &self.input {
             dup2_stdin(open_input(&names.expand(file))?)?;
         }
 
-        let restarts = from_agent("GPUFENCE_ATTEMPT")?.parse::<u32>()?;
         let error = Command::new(&script)
             .args(&self.words[1..])
-            .envs(environment::of_grant(&allocation))
-            .envs(["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS"].map(|name| (name, "0")))
+            .envs(Self::variables(&allocation, index))
             .envs(variables([
-                ("SLURM_ARRAY_JOB_ID", array),
-                ("SLURM_ARRAY_TASK_ID", index),
-                ("SLURM_RESTART_COUNT", (restarts > 0).then(|| restarts.to_string())),
                 ("SLURM_TASK_PID", Some(std::process::id().to_string())),
-                ("SLURMD_NODENAME", Some(node_name())),
-                ("HOSTNAME", Some(node_name())),
-                ("ENVIRONMENT", Some("BATCH".into())),
                 ("TMPDIR", Some(env::var("TMPDIR").unwrap_or("/tmp".into()))),
                 ("PWD", Some(self.chdir.clone())),
             ]))

@@ -8,13 +8,15 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::{getgid, getuid};
 
 use super::needs::{MEMORY, Needs, TASKS_PER_NODE};
+use super::step::STEPS_VARIABLE;
+use crate::process::surroundings;
 use crate::slurm_commands::options::Options;
 use crate::slurm_commands::{CLUSTER, DEFAULT_PARTITION, Program, links, node_name, own_account, own_name, values};
 use crate::wire::Allocation;
 
 pub(super) type Variables = BTreeMap<String, String>;
 
-/// The starts of the names, after `SLURM_`, that describe one job. A job that it submits must not inherit them.
+/// The starts of the names, after `SLURM_`, that describe one job.
 const OF_ONE_JOB: [&str; 21] = [
     "ARRAY_",
     "CLUSTER_NAME",
@@ -38,6 +40,16 @@ const OF_ONE_JOB: [&str; 21] = [
     "SUBMIT_",
     "TASK",
 ];
+
+/// Whether a variable describes the Slurm job that this process is in. A job that it submits must not inherit that, or
+/// it would take itself for this one.
+pub(crate) fn is_of_own_slurm_job(name: &str) -> bool {
+    let is_of_one_job = match name.strip_prefix("SLURM_") {
+        Some(rest) => OF_ONE_JOB.iter().any(|start| rest.starts_with(start)),
+        None => ["SLURMD_NODENAME", STEPS_VARIABLE].contains(&name),
+    };
+    is_of_one_job && env::var_os("SLURM_JOB_ID").is_some()
+}
 
 pub(super) fn variables<const N: usize>(pairs: [(&str, Option<String>); N]) -> Variables {
     pairs.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
@@ -98,19 +110,8 @@ impl Export {
             let path = all.entry("PATH".into()).or_insert("/usr/local/bin:/usr/bin:/bin".into());
             *path = format!("{path}:{}", folder.display());
         }
-        let is_in_job = env::var_os("SLURM_JOB_ID").is_some();
-        for (name, value) in env::vars_os() {
-            let (text, value) = (name.to_string_lossy().into_owned(), value.into_string());
-            let is_passed = match text.strip_prefix("SLURM_") {
-                Some(rest) => !(is_in_job && OF_ONE_JOB.iter().any(|start| rest.starts_with(start))),
-                None => self.passes_all,
-            };
-            match value {
-                _ if !is_passed => {}
-                Ok(value) if name.to_str().is_some() => drop(all.insert(text, value)),
-                _ => Program::Sbatch.say(format_args!("warning: the variable {text} is not UTF-8, and is left out")),
-            }
-        }
+        let is_passed = |name: &str| (self.passes_all || name.starts_with("SLURM_")) && !is_of_own_slurm_job(name);
+        all.extend(surroundings::variables(is_passed, |text| Program::Sbatch.say(format_args!("warning: {text}"))));
         all.extend(self.named);
         all
     }

@@ -15,6 +15,7 @@ mod terms;
 
 pub(super) use allocation::salloc;
 pub(crate) use batch_script::BatchScript;
+pub(crate) use environment::is_of_own_slurm_job;
 pub(super) use files::FileNames;
 pub(super) use request::priority;
 pub(super) use sbatch::sbatch;

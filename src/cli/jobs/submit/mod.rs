@@ -20,6 +20,7 @@ use crate::cli::request::RequestFlags;
 use crate::client::Error;
 use crate::model::{Patterns, member_id};
 use crate::process::{short_host_name, surroundings, user_name};
+use crate::slurm_commands::is_of_own_slurm_job;
 use crate::wire::{AllocationId, ArrayRequest, JobRequest, Launch, Request, State};
 pub(in crate::cli) use remote::check_for_another_host;
 
@@ -171,15 +172,7 @@ fn check_paths(
 }
 
 fn environment() -> BTreeMap<String, String> {
-    let mut variables = BTreeMap::new();
-    for (name, value) in std::env::vars_os() {
-        if let Some((name, value)) = name.to_str().zip(value.to_str()) {
-            variables.insert(name.to_owned(), value.to_owned());
-        } else {
-            output::note(format_args!("the variable {} is not UTF-8, and is left out", name.display()));
-        }
-    }
-    variables
+    surroundings::variables(|name| !is_of_own_slurm_job(name), output::note)
 }
 
 fn pattern(text: &str) -> Result<String, String> {
