@@ -3,6 +3,7 @@
 //! A [`Fence`] is what depends on the settings. The free functions need only a [`Cgroup`], so they
 //! work on an allocation that was made under other settings.
 
+mod cpu_time;
 mod gpu_memory;
 mod guard;
 mod hierarchy;
@@ -31,6 +32,7 @@ use sha2::{Digest, Sha256};
 
 use crate::config::CgroupName;
 use crate::model::{Attached, Cgroup, CgroupLayout, CgroupVersion, DeviceNumber, DevicePolicy, Request, Warning};
+pub(crate) use cpu_time::cpu_time;
 pub(crate) use guard::Guard;
 pub(crate) use label::{NewerLabel, read_record, write_record};
 use layer::{Layer, subtree};

@@ -148,6 +148,8 @@ struct Resources {
     peak_memory_mib: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     memory_limit_mib: Option<u64>,
+    /// In user mode, and in the kernel.
+    cpu_milliseconds: Option<(u64, u64)>,
 }
 
 impl From<&model::Record> for Record {
@@ -366,7 +368,7 @@ impl From<State> for model::State {
 }
 
 impl From<&model::Resources> for Resources {
-    fn from(model::Resources { gpus, cgroup, had_processes, launch, memory }: &model::Resources) -> Self {
+    fn from(model::Resources { gpus, cgroup, had_processes, launch, memory, cpu_time }: &model::Resources) -> Self {
         Self {
             gpus: all(gpus),
             cgroup: cgroup.into(),
@@ -375,14 +377,25 @@ impl From<&model::Resources> for Resources {
             oom_kills: memory.oom_kills,
             peak_memory_mib: memory.peak_mib,
             memory_limit_mib: memory.limit_mib,
+            cpu_milliseconds: cpu_time.map(|it| (it.user_ms, it.system_ms)),
         }
     }
 }
 
 impl From<Resources> for model::Resources {
     fn from(stored: Resources) -> Self {
-        let Resources { gpus, cgroup, had_processes, launch, oom_kills, peak_memory_mib, memory_limit_mib } = stored;
+        let Resources {
+            gpus,
+            cgroup,
+            had_processes,
+            launch,
+            oom_kills,
+            peak_memory_mib,
+            memory_limit_mib,
+            cpu_milliseconds,
+        } = stored;
         let memory = model::MemoryReport { oom_kills, peak_mib: peak_memory_mib, limit_mib: memory_limit_mib };
-        Self { gpus: all(gpus), cgroup: cgroup.into(), had_processes, launch: launch.map(Into::into), memory }
+        let cpu_time = cpu_milliseconds.map(|(user_ms, system_ms)| model::CpuTime { user_ms, system_ms });
+        Self { gpus: all(gpus), cgroup: cgroup.into(), had_processes, launch: launch.map(Into::into), memory, cpu_time }
     }
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use super::{Caller, Listing, Subject, Waiter};
 use crate::model::{
-    AllocationId, Attached, Batch, Cgroup, CommandReport, Cordon, DeviceNumber, Discovery, Indexes, Job, JobChange,
-    Launch, LaunchFault, LookupResult, Member, MemoryReport, Policy, ProcessId, Readings, Recipients, Record, Refusal,
-    Request, Reservation, SignalName, StoreContents,
+    AllocationId, Attached, Batch, Cgroup, CommandReport, Cordon, CpuTime, DeviceNumber, Discovery, Indexes, Job,
+    JobChange, Launch, LaunchFault, LookupResult, Member, MemoryReport, Policy, ProcessId, Readings, Recipients,
+    Record, Refusal, Request, Reservation, SignalName, StoreContents,
 };
 
 /// A failure, in words that name its cause.
@@ -285,8 +285,9 @@ pub(crate) struct Observation {
     pub is_command_over: bool,
     /// It has had a process that could have opened a GPU, and left the cgroup.
     pub may_have_escapes: bool,
-    /// Read once it is empty.
+    /// This and the CPU time are read once it is empty.
     pub memory: MemoryReport,
+    pub cpu_time: Option<CpuTime>,
 }
 
 /// What is in an allocation's own and attached cgroups.

@@ -80,7 +80,7 @@ pub use record::Origin;
 pub(crate) use record::{Blocker, Phase, Record, State, shortened};
 pub use refusal::Code;
 pub(crate) use refusal::Refusal;
-pub(crate) use report::{CommandReport, ExitStatus, LaunchFault, MemoryReport};
+pub(crate) use report::{CommandReport, CpuTime, ExitStatus, LaunchFault, MemoryReport};
 pub(crate) use request::{Array, DEVICE_PLUGIN_LABEL, Request, check_priority, check_seconds};
 pub(crate) use reservation::Reservation;
 pub use reservation::ReservationRequest;

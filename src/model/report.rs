@@ -42,6 +42,13 @@ pub(crate) struct MemoryReport {
     pub limit_mib: Option<u64>,
 }
 
+/// What all processes of an allocation have taken together.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct CpuTime {
+    pub user_ms: u64,
+    pub system_ms: u64,
+}
+
 /// Why a command could not be started.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum LaunchFault {

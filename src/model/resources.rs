@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Cgroup, DeviceNumber, GpuId, HardLimit, MemoryReport, Vendor};
+use super::{Cgroup, CpuTime, DeviceNumber, GpuId, HardLimit, MemoryReport, Vendor};
 
 /// What an allocation has been given, and what has run on it.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,13 +11,14 @@ pub(crate) struct Resources {
     pub cgroup: Cgroup,
     pub had_processes: bool,
     pub launch: Option<Launched>,
-    /// Read before its cgroup is removed.
+    /// This and the CPU time are read before its cgroup is removed.
     pub memory: MemoryReport,
+    pub cpu_time: Option<CpuTime>,
 }
 
 impl Resources {
     pub(crate) fn new(gpus: Vec<Grant>, cgroup: Cgroup) -> Self {
-        Self { gpus, cgroup, had_processes: false, launch: None, memory: MemoryReport::default() }
+        Self { gpus, cgroup, had_processes: false, launch: None, memory: MemoryReport::default(), cpu_time: None }
     }
 }
 

@@ -76,6 +76,15 @@ pub(super) fn long_duration(seconds: u64) -> String {
     format!("{days}{:02}:{:02}:{:02}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60)
 }
 
+/// As `sacct` writes a measured time: below an hour with its milliseconds, as in `05:00.250`.
+pub(super) fn cpu_time(seconds: f64) -> String {
+    let all_ms = (seconds * 1000.0).round() as u64;
+    match (all_ms / 1000, all_ms % 1000) {
+        (whole @ ..3600, ms @ 1..) => format!("{:02}:{:02}.{ms:03}", whole / 60, whole % 60),
+        (whole, _) => long_duration(whole),
+    }
+}
+
 /// In the user's zone, and in the format of `SLURM_TIME_FORMAT` if that has one for `strftime`.
 pub(super) fn time(moment: Timestamp) -> String {
     static FORMAT: LazyLock<Option<String>> =
@@ -198,6 +207,11 @@ mod tests {
             assert!(time_limit(bad).is_err(), "{bad}");
         }
         assert_eq!([59, 3600, 90_061].map(short_duration), ["0:59", "1:00:00", "1-01:01:01"]);
+    }
+
+    #[test]
+    fn a_cpu_time_has_milliseconds_only_below_an_hour() {
+        assert_eq!([0.0, 0.007, 300.25, 3600.5].map(cpu_time), ["00:00:00", "00:00.007", "05:00.250", "01:00:00"]);
     }
 
     #[test]

@@ -112,7 +112,7 @@ impl OwnerUsage {
     }
 }
 
-/// What one allocation has done with its GPUs so far. Any unknown value is null.
+/// What one allocation has done with its GPUs, memory and CPUs so far. Any unknown value is null.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Stats {
@@ -128,4 +128,15 @@ pub struct Stats {
     pub energy_joules: Option<f64>,
     /// The most main memory that its processes had together. Known once they have ended, where the kernel counts it.
     pub peak_memory_mib: Option<u64>,
+    /// The CPU time that its processes took in user mode. Known once they have ended, where the kernel counts it.
+    pub user_cpu_seconds: Option<f64>,
+    /// The CPU time that the kernel took for them.
+    pub system_cpu_seconds: Option<f64>,
+}
+
+impl Stats {
+    /// In user mode and in the kernel together.
+    pub fn cpu_seconds(&self) -> Option<f64> {
+        Some(self.user_cpu_seconds? + self.system_cpu_seconds?)
+    }
 }

@@ -105,6 +105,20 @@ fn exec_has_a_batch_jobs_variables() {
 }
 
 #[test]
+fn sacct_and_show_have_the_cpu_time_of_all_of_a_jobs_processes_also_after_a_restart() {
+    let Some(mut cluster) = Cluster::open(Mode::V2) else { return };
+    // The kernel ends each rank once it has had a second.
+    let job = cluster.shell("sbatch --parsable -W -n2 --wrap 'ulimit -t 1; srun sh -c \"while :; do :; done\"; true'");
+    let ask = format!("sacct -nP -j {job} -o TotalCPU,UserCPU");
+    let printed = cluster.shell(&ask);
+    let seconds = printed.split(['|', '\n']).map(|time| time.rsplit(':').next().unwrap().parse::<f64>().unwrap());
+    assert_eq!(seconds.filter(|seconds| (1.5..3.0).contains(seconds)).count(), 4, "{printed}");
+    cluster.0.restart();
+    assert_eq!(cluster.shell(&ask), printed);
+    assert!(["2s", "3s"].contains(&row(&cluster.0.alice(&["show", &job]), "CPU time")));
+}
+
+#[test]
 fn a_batch_job_waits_for_a_folder_that_has_gone_since_it_was_submitted() {
     let Some(cluster) = Cluster::open(Mode::V2) else { return };
     let printed = cluster.shell(

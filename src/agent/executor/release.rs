@@ -34,10 +34,10 @@ pub(super) fn observe(agent: &Agent, Job { record, cgroup, .. }: &Job) -> Result
     };
     let may_have_escapes = occupancy == Occupancy::Empty && escaped::are_possible(record, cgroup);
     let had_processes = has_launched || record.resources().is_some_and(|resources| resources.had_processes);
-    let memory =
-        if occupancy == Occupancy::Empty && had_processes { fence::memory_report(cgroup) } else { Default::default() };
+    let has_emptied = occupancy == Occupancy::Empty && had_processes;
     Ok(Observation {
-        memory,
+        memory: if has_emptied { fence::memory_report(cgroup) } else { Default::default() },
+        cpu_time: if has_emptied { fence::cpu_time(cgroup) } else { None },
         occupancy,
         waiter,
         is_gone: !fence::is_there(&cgroup.path),

@@ -160,6 +160,7 @@ fn stats(record: &Record) -> wire::Stats {
         .granted_at()
         .filter(|_| !record.awaits_launch())
         .map_or(0.0, |at| end.duration_since(at.wall).as_secs_f64().max(0.0));
+    let cpu_time = record.resources().and_then(|resources| resources.cpu_time);
     wire::Stats {
         gpu_seconds: rounded(record.gpus().iter().fold(0.0, |sum, grant| sum + grant.fraction * held)),
         idle_gpu_seconds: totals.idle_gpu_seconds.map(rounded),
@@ -167,5 +168,7 @@ fn stats(record: &Record) -> wire::Stats {
         peak_gpu_memory_mib: measured.peak_memory_mib,
         energy_joules: totals.energy_joules.map(rounded),
         peak_memory_mib: record.resources().and_then(|resources| resources.memory.peak_mib),
+        user_cpu_seconds: cpu_time.map(|time| time.user_ms as f64 / 1000.0),
+        system_cpu_seconds: cpu_time.map(|time| time.system_ms as f64 / 1000.0),
     }
 }

@@ -1,4 +1,4 @@
-//! What a job has done with its GPUs and its memory, in words.
+//! What a job has done with its GPUs, its memory and its CPUs, in words.
 
 use std::time::Duration;
 
@@ -29,6 +29,7 @@ pub(super) fn rows(job: &Allocation, gpus: &[Gpu]) -> Vec<Row> {
         ("GPU time", (!job.gpus.is_empty()).then(|| format!("{}{idle}", time(stats.gpu_seconds)))),
         ("Utilisation", stats.mean_utilization_percent.map(|percent| format!("{percent:.0}% on average"))),
         ("GPU memory", stats.peak_gpu_memory_mib.map(|mib| format!("at most {}{of_held}", words::size(mib)))),
+        ("CPU time", stats.cpu_seconds().map(time)),
         ("Energy", stats.energy_joules.map(energy)),
     ];
     rows.extend(hints(job, held_mib).map(|hint| ("Hint", hint)));

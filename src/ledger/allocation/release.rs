@@ -73,6 +73,9 @@ impl Allocations<'_> {
         if seen.memory != MemoryReport::default() {
             self.records.update_resources(id, |resources| resources.memory = seen.memory);
         }
+        if seen.cpu_time.is_some() {
+            self.records.update_resources(id, |resources| resources.cpu_time = seen.cpu_time);
+        }
         if seen.occupancy != Occupancy::Empty {
             self.note_running(id);
         }

@@ -161,6 +161,7 @@ impl World {
         let folder = self.kernel.folders.get(&cgroup.path).filter(|_| first.is_none());
         Observation {
             memory: MemoryReport { oom_kills: folder.map_or(0, |folder| folder.oom_kills), ..Default::default() },
+            cpu_time: None,
             occupancy: first.map_or(Occupancy::Empty, |pid| Occupancy::Occupied(Some(pid))),
             waiter,
             is_gone: !self.kernel.folders.contains_key(&cgroup.path),

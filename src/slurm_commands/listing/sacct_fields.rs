@@ -4,7 +4,7 @@ use super::row::Row;
 use super::state::JobState;
 use crate::slurm_commands::CLUSTER;
 use crate::slurm_commands::values::{self, long_duration};
-use crate::wire::Timestamp;
+use crate::wire::{Stats, Timestamp};
 
 /// A job's line, or that of its batch script.
 pub(super) struct Line<'a> {
@@ -71,13 +71,16 @@ pub(super) static FIELDS: &[Field] = &[
     ("StdOut", 20, |line| line.of_job(line.row.files()[1].clone())),
     ("Submit", 19, |line| values::time(line.row.job.created_at)),
     ("Suspended", 10, |_| long_duration(0)),
+    ("SystemCPU", 10, |line| line.cpu_time(|stats| stats.system_cpu_seconds)),
     ("Timelimit", 10, |line| line.of_job(line.row.time_limit(long_duration))),
     ("TimelimitRaw", 10, |line| line.of_job(line.row.time_limit(|seconds| seconds.div_ceil(60).to_string()))),
+    ("TotalCPU", 10, |line| line.cpu_time(Stats::cpu_seconds)),
     ("UID", 6, |line| line.of_job(line.row.identity()[0].clone())),
     ("User", 9, |line| line.of_job(line.row.user().into())),
+    ("UserCPU", 10, |line| line.cpu_time(|stats| stats.user_cpu_seconds)),
     ("WCKey", 10, |line| line.of_job(line.row.option_or("wckey", ""))),
     ("WorkDir", 20, |line| line.of_job(line.row.folder())),
-    // These are not measured, or there is no such thing here. Clients need the zeros that Slurm has if it measures nothing.
+    // These are not measured, or there is no such thing here.
     ("AdminComment", 15, |_| String::new()),
     ("AssocID", 7, |_| String::new()),
     ("AveCPU", 10, |_| String::new()),
@@ -117,8 +120,6 @@ pub(super) static FIELDS: &[Field] = &[
     ("ReservationId", 8, |_| String::new()),
     ("SubmitLine", 20, |_| String::new()),
     ("SystemComment", 15, |_| String::new()),
-    ("SystemCPU", 10, |_| long_duration(0)),
-    ("TotalCPU", 10, |_| long_duration(0)),
     ("TRESUsageInAve", 14, |_| String::new()),
     ("TRESUsageInMax", 14, |_| String::new()),
     ("TRESUsageInMaxNode", 18, |_| String::new()),
@@ -135,7 +136,6 @@ pub(super) static FIELDS: &[Field] = &[
     ("TRESUsageOutMinNode", 19, |_| String::new()),
     ("TRESUsageOutMinTask", 19, |_| String::new()),
     ("TRESUsageOutTot", 15, |_| String::new()),
-    ("UserCPU", 10, |_| long_duration(0)),
     ("WCKeyID", 10, |_| String::new()),
 ];
 
@@ -179,6 +179,11 @@ impl Line<'_> {
         let peak = self.row.attempt().and_then(|attempt| attempt.stats.peak_memory_mib).filter(|_| is_shown);
         peak.map(|mib| if self.unit.is_some() { self.size(mib) } else { format!("{}K", mib * 1024) })
             .unwrap_or_default()
+    }
+
+    /// Until it is known, clients need the zero that Slurm has then.
+    fn cpu_time(&self, seconds: fn(&Stats) -> Option<f64>) -> String {
+        values::cpu_time(self.row.attempt().and_then(|attempt| seconds(&attempt.stats)).unwrap_or(0.0))
     }
 
     fn energy(&self) -> String {

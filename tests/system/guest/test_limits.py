@@ -1,5 +1,6 @@
 """CPU and memory limits bind. The guest has one CPU."""
 
+import json
 import shlex
 
 from host import DETACHED, fresh_id
@@ -38,6 +39,13 @@ def test_cpus_is_a_weight_and_no_ceiling(host):
     assert_percentages(host, [light], lambda alone: alone > 50)
     heavy = spin(host, "--cpus 0.6")
     assert_percentages(host, [light, heavy], lambda light, heavy: 2.3 * light < heavy < 4 * light)
+
+
+def test_an_ended_job_has_its_cpu_time(host):
+    name = fresh_id("busy")
+    host.attempt(f"gpufence run --id {name} --gpus 0 --cpus 0.5 -- prlimit --cpu=2 sh -c 'while :; do :; done'")
+    stats = json.loads(host.attempt(f"gpufence --json wait {name}").out)["allocations"][0]["stats"]
+    assert 1.5 < stats["user_cpu_seconds"] + stats["system_cpu_seconds"] < 4
 
 
 def test_a_fork_bomb_is_killed_whole(host):

@@ -272,8 +272,9 @@ class Others(Client):
         self.assertRegex(self.python(program), r"^opens=\d\d$")
 
     def test_reportseff_reads_an_ended_job(self):
-        job = self.sh("sbatch --parsable --wait --mem=1G --time=5 --wrap 'sleep 1'")
-        self.assertRegex(self.sh(f"reportseff --no-color {job}"), rf"{job} +COMPLETED +00:00:0\d ")
+        job = self.sh("sbatch --parsable --wait --mem=1G --time=5 --wrap 'ulimit -t 2; yes > /dev/null; true'")
+        # After the time come its efficiencies, of the time limit and of the CPU.
+        self.assertRegex(self.sh(f"reportseff --no-color {job}"), rf"{job} +COMPLETED +00:00:\d\d +\S+% +[1-9]\S*%")
 
 
 class CommandLines(Client):

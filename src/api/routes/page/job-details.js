@@ -140,6 +140,7 @@ function timeFacts(job) {
 /** @param {Allocation} attempt */
 function figures({ gpus, stats }) {
   const { idle_gpu_seconds: idle, mean_utilization_percent: percent, peak_gpu_memory_mib: peak } = stats;
+  const { user_cpu_seconds: user, system_cpu_seconds: system } = stats;
   return {
     GPUs: gpus.map((gpu) => gpu.index).join(", "),
     "GPU time": gpus.length > 0 && gpuTime(stats.gpu_seconds),
@@ -147,6 +148,7 @@ function figures({ gpus, stats }) {
     Utilisation: percent !== null && `${Math.round(percent)}% on average`,
     "GPU memory": peak !== null && `at most ${size(peak)}`,
     "Main memory": stats.peak_memory_mib !== null && `at most ${size(stats.peak_memory_mib)}`,
+    "CPU time": user !== null && system !== null && duration((user + system) * 1000),
     Energy: stats.energy_joules !== null && energy(stats.energy_joules),
   };
 }

@@ -26,7 +26,7 @@
  * @typedef {Work & {gpus: {id: string, index: number}[], granted_at: string?, drain_at?: string, kill_at: string?,
  *   released_at: string?, release_detail: string?, signal: string?, idle_seconds: number?, retried_as: string?,
  *   stats: Amounts & {mean_utilization_percent: number?, peak_gpu_memory_mib: number?,
- *   peak_memory_mib: number?}}} Allocation
+ *   peak_memory_mib: number?, user_cpu_seconds: number?, system_cpu_seconds: number?}}} Allocation
  * @typedef {{indexes: string, size: number, max_running: number?, states: Record<string, number>,
  *   outcomes: Record<string, number>}} Members
  * @typedef {Work & {submitted: boolean, started_at: string?, ended_at: string?, attempts: Allocation[],
