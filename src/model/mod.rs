@@ -71,7 +71,7 @@ pub use names::{AllocationId, DEFAULT_SOCKET, GpuId, InvalidName};
 pub(crate) use notice::{NOTICE_TIME_LIMIT, News, NoticeProgress};
 pub use outcome::Outcome;
 pub(crate) use owner::{Owner, OwnerKey, Role};
-pub(crate) use patterns::Patterns;
+pub(crate) use patterns::{Patterns, replace_patterns};
 pub(crate) use policy::{DeviceClasses, DevicePolicy};
 pub(crate) use queue::{IdlePolicy, Override, PastUse, Policy};
 pub use queue::{WaitReason, Waiting};

@@ -5,6 +5,36 @@ use super::AllocationId;
 /// As in Slurm, a greater width counts as this one.
 const MAX_WIDTH: usize = 10;
 
+/// What follows one `%`.
+pub(crate) struct Pattern<'a> {
+    digits: &'a str,
+    /// `None` at the end of the name.
+    pub letter: Option<char>,
+}
+
+impl Pattern<'_> {
+    pub(crate) fn width(&self) -> usize {
+        if self.digits.is_empty() { 0 } else { self.digits.parse().unwrap_or(MAX_WIDTH).min(MAX_WIDTH) }
+    }
+
+    pub(crate) fn as_written(&self) -> String {
+        format!("%{}{}", self.digits, String::from_iter(self.letter))
+    }
+}
+
+/// What `value` gives is not searched for patterns again.
+pub(crate) fn replace_patterns<E>(name: &str, value: impl Fn(Pattern<'_>) -> Result<String, E>) -> Result<String, E> {
+    let (mut replaced, mut rest) = (String::new(), name);
+    while let Some((before, after)) = rest.split_once('%') {
+        let (digits, after) = after.split_at(after.bytes().take_while(u8::is_ascii_digit).count());
+        let mut letters = after.chars();
+        replaced += before;
+        replaced += &value(Pattern { digits, letter: letters.next() })?;
+        rest = letters.as_str();
+    }
+    Ok(replaced + rest)
+}
+
 /// What the patterns stand for, for one job or member.
 pub(crate) struct Patterns<'a> {
     pub id: &'a AllocationId,
@@ -20,15 +50,11 @@ impl Patterns<'_> {
     /// Fails with the cause if `pattern` has one that is unknown.
     pub(crate) fn expand(&self, pattern: &str) -> Result<String, String> {
         let (array_number, index) = self.member_of.unwrap_or((self.number, 0));
-        let (mut expanded, mut rest) = (String::new(), pattern);
-        while let Some((before, after)) = rest.split_once('%') {
-            let (digits, after) = after.split_at(after.bytes().take_while(u8::is_ascii_digit).count());
-            let width = if digits.is_empty() { 0 } else { digits.parse().unwrap_or(MAX_WIDTH).min(MAX_WIDTH) };
-            let mut after = after.chars();
-            expanded += before;
-            expanded += &match after.next() {
+        replace_patterns(pattern, |found| {
+            let width = found.width();
+            Ok(match found.letter {
                 Some('%') => "%".to_owned(),
-                Some('j') if digits.is_empty() => self.id.to_string(),
+                Some('j') if found.digits.is_empty() => self.id.to_string(),
                 Some('j' | 'J') => format!("{:0width$}", self.number),
                 Some('A') => format!("{array_number:0width$}"),
                 Some('a') => format!("{index:0width$}"),
@@ -36,16 +62,14 @@ impl Patterns<'_> {
                 Some('x') => self.name.replace('/', "_"),
                 Some('u') => self.user.to_owned(),
                 Some('N') => self.host.to_owned(),
-                other => {
-                    let unknown = format!("%{digits:.20}{}", String::from_iter(other));
+                _ => {
                     return Err(format!(
-                        "{unknown:?} in {pattern:.200?} is no pattern; there are %j, %J, %A, %a, %x, %u and %N, and %% is a percent sign"
+                        "{:.24?} in {pattern:.200?} is no pattern; there are %j, %J, %A, %a, %x, %u and %N, and %% is a percent sign",
+                        found.as_written()
                     ));
                 }
-            };
-            rest = after.as_str();
-        }
-        Ok(expanded + rest)
+            })
+        })
     }
 
     pub(crate) fn check(pattern: &str) -> Result<(), String> {

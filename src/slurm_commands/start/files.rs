@@ -1,16 +1,17 @@
 //! The files that `--output`, `--error` and `--input` name.
 
+use std::convert::Infallible;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+use crate::model::replace_patterns;
 use crate::slurm_commands::node_name;
 use crate::slurm_commands::options::Options;
 
 /// What Slurm has for the index of a job that is in no array.
 const NO_INDEX: u32 = u32::MAX - 1;
-const MAX_WIDTH: usize = 10;
 
 /// What the patterns in a file's name stand for.
 #[derive(Clone, Default)]
@@ -27,12 +28,12 @@ pub(in crate::slurm_commands) struct FileNames {
 
 impl FileNames {
     pub(in crate::slurm_commands) fn expand(&self, pattern: &str) -> PathBuf {
-        replace_patterns(pattern, str::to_owned, |letter, width| self.value(letter, width)).into()
+        read_as_slurm_does(pattern, str::to_owned, |letter, width| self.value(letter, width)).into()
     }
 
     /// The name in the agent's patterns, for a batch job whose numbers are not known yet.
     pub(super) fn for_agent(&self, pattern: &str, is_array: bool) -> String {
-        replace_patterns(pattern, escape, |letter, width| match letter {
+        read_as_slurm_does(pattern, escape, |letter, width| match letter {
             'j' | 'J' => Some(format!("%{width}J")),
             'A' => Some(format!("%{width}A")),
             'a' if is_array => Some(format!("%{width}a")),
@@ -66,25 +67,22 @@ fn escape(text: &str) -> String {
 }
 
 /// `value` gets each pattern's letter and width. What it does not know is text, which `literal` gets.
-fn replace_patterns(name: &str, literal: fn(&str) -> String, value: impl Fn(char, usize) -> Option<String>) -> String {
+fn read_as_slurm_does(
+    name: &str,
+    literal: fn(&str) -> String,
+    value: impl Fn(char, usize) -> Option<String>,
+) -> String {
     if name.eq_ignore_ascii_case("none") {
         return "/dev/null".into();
     }
     if name.contains('\\') {
         return literal(&name.replace('\\', ""));
     }
-    let (mut replaced, mut rest) = (String::new(), name);
-    while let Some((before, after)) = rest.split_once('%') {
-        let (digits, after) = after.split_at(after.bytes().take_while(u8::is_ascii_digit).count());
-        let width = if digits.is_empty() { 0 } else { digits.parse().unwrap_or(MAX_WIDTH).min(MAX_WIDTH) };
-        let mut letters = after.chars();
-        let letter = letters.next();
-        let as_text = || literal(&format!("%{digits}{}", String::from_iter(letter)));
-        replaced += before;
-        replaced += &letter.and_then(|letter| value(letter, width)).unwrap_or_else(as_text);
-        rest = letters.as_str();
-    }
-    replaced + rest
+    let Ok(replaced) = replace_patterns(name, |found| {
+        let known = found.letter.and_then(|letter| value(letter, found.width()));
+        Ok::<_, Infallible>(known.unwrap_or_else(|| literal(&found.as_written())))
+    });
+    replaced
 }
 
 pub(super) fn appends(options: &Options) -> Result<bool> {
