@@ -105,8 +105,6 @@ impl Agent {
         }
         // A pid of 0 is that of a caller in a pid namespace that the agent cannot see into.
         let from = caller.pid.filter(|pid| caller.role == Role::User && *pid != 0);
-        // Where the caller is does not matter to a command that starts elsewhere.
-        let from = from.filter(|_| launch.is_none() || request.names_processes());
         let (agent, caller, pids, tie) = (self.clone(), caller.clone(), request.pids.clone(), request.tied_to_pid);
         let reads_nothing = launch.is_none() && from.is_none() && !request.names_processes();
         let read_host = move || {
@@ -258,7 +256,7 @@ impl Agent {
 fn launch_order(launch: Launch, own_uid: Option<u32>) -> Result<LaunchOrder, Refusal> {
     let uid = match (launch.user.is_empty(), own_uid) {
         (false, _) => users::find_user(&launch.user)?.uid.as_raw(),
-        // The caller has just been looked up.
+        // The caller has just been looked up, and a name service that is down may deny the user.
         (true, Some(uid)) if users::has_known(uid) => uid,
         (true, Some(uid)) => users::find_user(&uid.to_string())?.uid.as_raw(),
         (true, None) => return Err(Code::InvalidRequest.because("the launch needs a user")),

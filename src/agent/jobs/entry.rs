@@ -21,16 +21,6 @@ pub(crate) struct Found {
     pub attempts: Vec<Arc<Record>>,
 }
 
-impl Found {
-    /// A job or a member that is on its first attempt, for which nothing has to be read from the store.
-    pub(super) fn live(node: &NodeState, id: &AllocationId) -> Option<Self> {
-        let entry = Entry::live(node, id)?;
-        let Entry::Member(job, index) = &entry else { return None };
-        let [only] = &job.members.get(index)?.attempts[..] else { return None };
-        Some(Self { attempts: vec![node.public_record(only)?], entry })
-    }
-}
-
 impl Entry {
     pub(super) fn of(job: Arc<Job>) -> Self {
         if job.is_array() { Self::Array(job) } else { Self::Member(job, 0) }

@@ -136,10 +136,6 @@ impl Agent {
     }
 
     pub(crate) async fn job(&self, id: &AllocationId) -> Result<(Arc<Snapshot>, Found), Refusal> {
-        let snapshot = self.snapshot();
-        if let Some(found) = Found::live(&snapshot.node, id) {
-            return Ok((snapshot, found));
-        }
         let wanted = id.clone();
         let read = move |source: &Source<'_>| source.entry(&wanted)?.map(|entry| source.complete(entry)).transpose();
         let (snapshot, found) = self.read_jobs(read).await?;
