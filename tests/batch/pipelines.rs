@@ -111,6 +111,20 @@ fn a_job_can_submit_a_job_with_nothing_of_its_own_place_and_cannot_run_one() {
 }
 
 #[test]
+fn a_job_keeps_its_temporary_folder_when_the_job_that_has_submitted_it_ends() {
+    let Some(lab) = Lab::open(json!({})) else { return };
+    let program = lab.public_binary().display().to_string();
+    let next = "echo kept > $TMPDIR/file; touch ready; until test -e go; do sleep 0.05; done; cat $TMPDIR/file";
+    let first = format!("{program} submit --id next -- sh -c '{next}'; until test -e ready; do sleep 0.05; done");
+    let mut submit = lab.command_of(ALICE, &["submit", "--id", "first", "--", "sh", "-c", &first]);
+    assert!(submit.env("TMPDIR", lab.home.join("gone")).output().unwrap().status.success());
+    lab.ended("first");
+    std::fs::write(lab.home.join("go"), "").unwrap();
+    lab.ended("next");
+    assert_eq!(lab.alice(&["logs", "next"]), "kept\n");
+}
+
+#[test]
 fn a_jobs_own_commands_wait_for_an_agent_that_is_down() {
     let Some(mut lab) = Lab::open(json!({})) else { return };
     let program = lab.public_binary().display().to_string();

@@ -26,6 +26,8 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 const DEFAULT_UMASK: u32 = 0o022;
 /// They name folders that a login has, and that may go when it ends.
 const TEMPORARY_VARIABLES: [&str; 2] = ["TMPDIR", "XDG_RUNTIME_DIR"];
+/// The start of the path of a folder that stands in for those. It goes with the job that it was made for.
+const STAND_IN: &str = "/tmp/gpufence-job-";
 const COPY_STEP_BYTES: u64 = 1 << 20;
 /// Copying that takes longer counts as the command's own work, since the agent cannot wait for it.
 const LONGEST_STAGING: Duration = START_TIMEOUT.checked_div(2).unwrap();
@@ -149,14 +151,14 @@ fn replace_temporary_folders(command: &mut Command, launch: &Launch, supervisor:
     for name in TEMPORARY_VARIABLES {
         let Some(folder) = launch.env.get(name).filter(|folder| folder.starts_with('/')) else { continue };
         supervisor.begin(format!("find {folder}, its {name},"));
-        if !Path::new(folder).is_dir() {
+        if folder.starts_with(STAND_IN) || !Path::new(folder).is_dir() {
             gone.push(name);
         }
     }
     if gone.is_empty() {
         return Ok(());
     }
-    let folder = PathBuf::from(format!("/tmp/gpufence-job-{:016x}", getrandom::u64()?));
+    let folder = PathBuf::from(format!("{STAND_IN}{:016x}", getrandom::u64()?));
     let made = DirBuilder::new().mode(0o700).create(&folder);
     made.and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o700)))
         .with_context(|| format!("cannot make a folder in /tmp in place of its {}", gone[0]))?;
