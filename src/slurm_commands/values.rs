@@ -1,4 +1,4 @@
-//! Counts, sizes, durations and times, as Slurm reads and writes them.
+//! Counts, indexes, sizes, durations and times, as Slurm reads and writes them.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -7,6 +7,8 @@ use anyhow::{Context, Result, ensure};
 use jiff::civil::{Date, Time};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
+
+use crate::wire::Indexes;
 
 const DAY: u64 = 86_400;
 const SIZE_UNITS: [char; 5] = ['K', 'M', 'G', 'T', 'P'];
@@ -19,6 +21,19 @@ pub(super) fn number(text: &str) -> Result<u32> {
 
 pub(super) fn positive(text: &str) -> Result<u32> {
     Some(number(text)?).filter(|count| *count > 0).context("it must be 1 or more")
+}
+
+/// Slurm writes a step only where one long range has them all, and some of its clients can read none.
+pub(super) fn indexes(indexes: &Indexes) -> String {
+    let (all, shortest) = (indexes.as_slice(), indexes.to_string());
+    if all.len() > 5 && all[all.len() - 1] - all[0] > 10 && !shortest.contains(',') {
+        return shortest;
+    }
+    let range = |run: &[u32]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    Vec::from_iter(all.chunk_by(|one, next| next - one == 1).map(range)).join(",")
 }
 
 /// A whole number of MiB, or of the unit after it.
@@ -207,6 +222,13 @@ mod tests {
             assert!(time_limit(bad).is_err(), "{bad}");
         }
         assert_eq!([59, 3600, 90_061].map(short_duration), ["0:59", "1:00:00", "1-01:01:01"]);
+    }
+
+    #[test]
+    fn indexes_have_a_step_only_if_they_are_one_long_range() {
+        for (given, listed) in [("1-5:2", "1,3,5"), ("0-30:3", "0-30:3"), ("1-13:2,14,20", "1,3,5,7,9,11,13-14,20")] {
+            assert_eq!(indexes(&given.parse().unwrap()), listed);
+        }
     }
 
     #[test]

@@ -223,6 +223,13 @@ fn ranks_get_labels_input_and_gpus_of_their_own_and_the_worst_exit_code_counts()
 }
 
 #[test]
+fn only_a_single_rank_can_do_without_pmi() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let printed = cluster.shell("srun --mpi=pmix echo one; ! srun -n2 --mpi=pmix echo two");
+    assert!(printed.starts_with("one\nsrun: error: --mpi=pmix: there is no PMI server"), "{printed}");
+}
+
+#[test]
 fn steps_that_run_side_by_side_take_turns_on_the_jobs_gpus() {
     let Some(cluster) = Cluster::open(Mode::V2) else { return };
     let printed = cluster.shell(

@@ -54,7 +54,7 @@ impl Row {
     pub(in crate::slurm_commands) fn index(&self) -> Option<String> {
         let Some(waiting) = &self.waiting else { return Some(self.job.member_of.as_ref()?.index.to_string()) };
         let most = self.job.array.as_ref().and_then(|array| array.max_running).filter(|_| !self.is_split);
-        Some(most.map_or_else(|| waiting.to_string(), |most| format!("{waiting}%{most}")))
+        Some(values::indexes(waiting) + &most.map(|most| format!("%{most}")).unwrap_or_default())
     }
 
     pub(super) fn first_index(&self) -> Option<u32> {
@@ -107,7 +107,7 @@ impl Row {
     }
 
     pub(in crate::slurm_commands) fn partition(&self) -> String {
-        self.option_or("partition", DEFAULT_PARTITION)
+        self.option("partition").filter(|name| !name.is_empty()).unwrap_or(DEFAULT_PARTITION).to_owned()
     }
 
     pub(in crate::slurm_commands) fn state(&self) -> JobState {

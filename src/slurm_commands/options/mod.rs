@@ -261,6 +261,11 @@ impl Options {
         self.last_of(&[name]).map(|given| given.value.as_str())
     }
 
+    /// For a name or a path. A template leaves an empty one where it was given none.
+    pub(super) fn non_empty(&self, name: &str) -> Option<&str> {
+        self.text(name).filter(|text| !text.is_empty())
+    }
+
     pub(super) fn parse<T>(&self, name: &str, read: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
         self.last_of(&[name]).map(|given| given.parse(read)).transpose()
     }

@@ -34,7 +34,9 @@ pub(super) fn record(row: &Row, has_details: bool) -> Vec<String> {
     let time = |moment: Option<Timestamp>| moment.map_or("Unknown".into(), values::time);
     let or_null = |name: &str| row.option_or(name, NULL);
     let ([uid, gid, group], [input, output, error]) = (row.identity(), row.files());
-    let in_array = row.index().map(|index| format!(" ArrayJobId={} ArrayTaskId={index}", row.array_number()));
+    let most = row.job.request.array.as_ref().and_then(|array| array.max_running);
+    let throttle = most.map(|most| format!(" ArrayTaskThrottle={most}")).unwrap_or_default();
+    let in_array = row.index().map(|index| format!(" ArrayJobId={} ArrayTaskId={index}{throttle}", row.array_number()));
     let mut lines = vec![
         format!("JobId={}{} JobName={}", row.job.number, in_array.unwrap_or_default(), row.name()),
         format!("UserId={}({uid}) GroupId={group}({gid}) MCS_label={}", row.user(), row.option_or("mcs-label", "N/A")),

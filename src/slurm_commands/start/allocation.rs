@@ -157,7 +157,7 @@ pub(in crate::slurm_commands) fn salloc(options: &Options, connect: Connect<'_>)
     for mask in GPU_MASKS {
         command.env_remove(mask);
     }
-    command.args(&words[1..]).envs(&job.variables).current_dir(options.text("chdir").unwrap_or("."));
+    command.args(&words[1..]).envs(&job.variables).current_dir(options.non_empty("chdir").unwrap_or("."));
     let mut children = Children::new(socket)?;
     children.spawn(0, &mut command).with_context(|| format!("cannot run {}", words[0].display()))?;
     let status = match children.next(None)? {

@@ -146,7 +146,7 @@ pub(super) fn of_request(options: &Options, needs: &Needs) -> Result<Variables> 
         given.and_then(|given| values::mebibytes(&given.value).ok()).map(|mib| mib.to_string())
     };
     let (node, one, tasks) = (Some(node_name()), Some("1".to_owned()), needs.tasks.map(|tasks| tasks.to_string()));
-    let partition = options.text("partition").and_then(|list| list.split(',').next()).unwrap_or(DEFAULT_PARTITION);
+    let partition = options.non_empty("partition").and_then(|list| list.split(',').next()).unwrap_or(DEFAULT_PARTITION);
     let folder = env::current_dir().context("cannot use the working folder")?;
     Ok(variables([
         ("SLURM_CLUSTER_NAME", Some(CLUSTER.into())),

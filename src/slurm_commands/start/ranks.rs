@@ -50,7 +50,7 @@ pub(super) struct Ranks {
 impl Ranks {
     pub(super) fn read(options: &Options) -> Result<Self> {
         let route = |name: &str| {
-            options.text(name).map(|text| match text.parse() {
+            options.non_empty(name).map(|text| match text.parse() {
                 Ok(rank) => Route::Rank(rank),
                 Err(_) if text.eq_ignore_ascii_case("all") => Route::All,
                 Err(_) => Route::Pattern(text.to_owned()),

@@ -108,7 +108,7 @@ pub(super) fn tell_start(program: Program, options: &Options, request: &Request,
             .map_or("Unknown".into(), |start| values::time(start.max(begin.unwrap_or(start)))),
         request.cpus.unwrap_or(1.0).ceil(),
         node_name(),
-        options.text("partition").unwrap_or(DEFAULT_PARTITION),
+        options.non_empty("partition").unwrap_or(DEFAULT_PARTITION),
     ));
     Ok(ExitCode::SUCCESS)
 }

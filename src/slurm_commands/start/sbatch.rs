@@ -135,14 +135,15 @@ fn check_script(script: &[u8]) -> Result<()> {
 }
 
 fn batch_script(options: &Options, origin: &Path, is_array: bool) -> Result<BatchScript> {
-    let folder = std::path::absolute(options.text("chdir").unwrap_or(".")).context("cannot use the working folder")?;
+    let folder =
+        std::path::absolute(options.non_empty("chdir").unwrap_or(".")).context("cannot use the working folder")?;
     let default_output = if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" };
     let shown = if origin.is_absolute() { origin.display().to_string() } else { "(null)".into() };
     Ok(BatchScript {
         chdir: utf8(PathBuf::from_iter(folder.components()).into())?,
-        output: options.text("output").unwrap_or(default_output).to_owned(),
-        error: options.text("error").map(str::to_owned),
-        input: options.text("input").map(str::to_owned),
+        output: options.non_empty("output").unwrap_or(default_output).to_owned(),
+        error: options.non_empty("error").map(str::to_owned),
+        input: options.non_empty("input").map(str::to_owned),
         words: [shown].into_iter().chain(options.text_arguments()?.into_iter().skip(1)).collect(),
     })
 }

@@ -31,16 +31,18 @@ struct Surroundings {
 
 pub(in crate::slurm_commands) fn srun(mut options: Options, connect: Connect<'_>) -> Result<ExitCode> {
     ensure!(!options.arguments.is_empty(), "No command given to execute");
-    options.parse("mpi", |kind| {
-        ensure!(kind == "none", "there is no PMI server here; start MPI programs with mpirun");
-        Ok(())
-    })?;
     let inherited = ["SLURM_JOB_ID", "GPUFENCE_ALLOCATION"].into_iter().find_map(|name| env::var(name).ok());
     let job = options.text("jobid").map(str::to_owned).or(inherited).filter(|job| !job.is_empty());
     if job.is_some() {
         prefer_the_steps_own(&mut options);
     }
     let (needs, ranks) = (Needs::read(&options)?, Ranks::read(&options)?);
+    options.parse("mpi", |kind| {
+        // Several ranks would each take itself for the only one.
+        let is_harmless = kind == "none" || needs.tasks.unwrap_or(1) == 1;
+        ensure!(is_harmless, "there is no PMI server here; start MPI programs with mpirun");
+        Ok(())
+    })?;
     let client = connect()?;
     if options.has("test-only") {
         let resources = request(&options, &needs, Path::new(&options.arguments[0]), &client)?;
@@ -149,11 +151,11 @@ fn commands(options: &Options, needs: &Needs, job: &Surroundings, step: u64, gpu
         (None, None) => options.parse("ntasks-per-gpu", values::positive)?.map_or(Binding::All, Binding::TasksPerGpu),
     };
     let step_variables = step_variables(options, needs, job, step, gpus);
-    let folder = options.text("chdir").map(std::path::absolute).transpose()?;
+    let folder = options.non_empty("chdir").map(std::path::absolute).transpose()?;
     ensure!(
         folder.as_ref().is_none_or(|it| it.is_dir()),
         "--chdir: there is no folder {}",
-        options.text("chdir").unwrap_or_default()
+        options.non_empty("chdir").unwrap_or_default()
     );
     // As under Slurm, a program in the working folder needs no `./`.
     let program = Path::new(&options.arguments[0]);
@@ -208,6 +210,7 @@ fn step_variables(options: &Options, needs: &Needs, job: &Surroundings, step: u6
         ("SLURM_NPROCS", as_job),
         ("SLURM_TASKS_PER_NODE", tasks),
         ("SLURM_CPUS_PER_TASK", needs.cpus_per_task.map(|cpus| cpus.to_string())),
+        ("SLURM_JOB_NAME", options.non_empty("job-name").map(str::to_owned)),
         ("SLURM_GTIDS", Some(joined(0..count))),
         ("SLURM_NODEID", Some("0".into())),
         ("SLURM_LAUNCH_NODE_IPADDR", Some("127.0.0.1".into())),

@@ -105,6 +105,6 @@ pub(super) fn notice(options: &Options) -> Result<Option<Notice>> {
             unsent.join(", ")
         ));
     }
-    let mail = Some(options.text("mail-user").map_or_else(own_name, str::to_owned));
+    let mail = Some(options.non_empty("mail-user").map_or_else(own_name, str::to_owned));
     Ok((at_end || on_failure).then(|| Notice { mail, unless_succeeded: !at_end, ..Notice::default() }))
 }
