@@ -111,6 +111,17 @@ fn a_job_can_submit_a_job_with_nothing_of_its_own_place_and_cannot_run_one() {
 }
 
 #[test]
+fn a_job_submits_to_its_own_agent_however_that_was_named() {
+    let Some(lab) = Lab::open(json!({})) else { return };
+    let script = format!("cd / && {} submit --id next -- true", lab.public_binary().display());
+    let mut submit = lab.command_of(ALICE, &["--agent", "../api.sock", "submit", "--id", "first", "sh", "-c", &script]);
+    assert!(submit.env_remove("GPUFENCE_AGENT").output().unwrap().status.success());
+    for id in ["first", "next"] {
+        assert_eq!(lab.ended(id)["outcome"], "succeeded", "{id}");
+    }
+}
+
+#[test]
 fn a_job_keeps_its_temporary_folder_when_the_job_that_has_submitted_it_ends() {
     let Some(lab) = Lab::open(json!({})) else { return };
     let program = lab.public_binary().display().to_string();

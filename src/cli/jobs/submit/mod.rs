@@ -17,7 +17,7 @@ use super::expand;
 use crate::cli::connect::{Connection, through_restarts};
 use crate::cli::output;
 use crate::cli::request::RequestFlags;
-use crate::client::Error;
+use crate::client::{DEFAULT_SOCKET, Error};
 use crate::model::{Patterns, member_id};
 use crate::process::{short_host_name, surroundings, user_name};
 use crate::slurm_commands::is_of_own_slurm_job;
@@ -69,6 +69,10 @@ impl Submit {
         let (workdir, output, error) = (Some(paths::working_folder()?), self.output, self.error);
         let mut launch = Launch { env: environment(), workdir, output, error, ..Launch::new(self.command, "") };
         surroundings::capture(&mut launch);
+        // The job's own commands are to reach this agent, also if a flag has named it.
+        if !client.is_through_ssh() && client.address() != DEFAULT_SOCKET {
+            launch.env.insert("GPUFENCE_AGENT".into(), std::path::absolute(client.address())?.display().to_string());
+        }
         let names_itself = self.terms.names(&id);
         let mut request =
             match self.terms.add_to(JobRequest { array: self.array, ..job_request(launch, needs) }, &client) {
