@@ -67,6 +67,15 @@ fn a_signal_goes_to_those_with_a_handler_or_to_whom_the_caller_says() {
 }
 
 #[test]
+fn a_job_that_exits_on_its_owners_sigterm_keeps_its_own_outcome_and_runs_once() {
+    let Some(lab) = Lab::open(json!({})) else { return };
+    lab.submit("job", "--requeue", "trap 'exit 0' TERM; echo >> ready; while :; do sleep 0.05; done");
+    lab.awaits("ready");
+    lab.alice(&["signal", "--all", "job", "TERM"]);
+    assert_eq!((&lab.ended("job")["outcome"], lab.lines("ready").len()), (&json!("succeeded"), 1));
+}
+
+#[test]
 fn a_job_has_its_own_grace_at_a_cancel_and_at_its_time_limit() {
     let Some(lab) = Lab::open(json!({"grace_seconds": 600})) else { return };
     lab.submit("cancelled", "--grace 1s", IGNORES_SIGTERM);

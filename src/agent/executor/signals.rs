@@ -32,8 +32,7 @@ fn pids_of(agent: &Agent, record: &Record, cgroup: &Cgroup) -> Result<(Vec<u32>,
 pub(super) fn send(agent: &Agent, record: &Record, cgroup: &Cgroup, signal: Signal, to: Recipients) -> Result<()> {
     let (mut pids, known) = pids_of(agent, record, cgroup)?;
     let recipients = match to {
-        // From its SIGTERM the supervisor knows that an exit with 0 is no success.
-        Recipients::All => known.supervisor.filter(|_| signal == Signal::SIGTERM).into_iter().chain(pids).collect(),
+        Recipients::All => pids,
         Recipients::Command => Vec::from_iter(known.command),
         Recipients::Handlers => Processes::read(&pids, signal).handlers(),
         Recipients::Others => {
@@ -54,6 +53,7 @@ pub(super) fn send_early(agent: &Agent, record: &Record) -> Result<()> {
 /// Begins the grace. What comes later in it is left to a task, and a restarted agent begins anew.
 pub(super) fn terminate(agent: &Agent, record: &Record, cgroup: &Cgroup) -> Result<()> {
     let grace = record.kill_at().unwrap_or_default().saturating_sub(now().uptime);
+    // From this the supervisor knows that an exit with 0 is no success.
     if let Some(supervisor) = pids_of(agent, record, cgroup)?.1.supervisor {
         process::send(supervisor, Signal::SIGTERM);
     }
