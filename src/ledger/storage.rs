@@ -1,7 +1,8 @@
 //! Keeping the labels and the store in step with the records and jobs, also while the store is failing.
 //!
 //! Whatever an event has changed is labelled and saved before any other effect of that event. So the reason
-//! for a release is stored before the cgroup goes. Only new requests, grants and launches depend on the save succeeding.
+//! for a release is stored before the cgroup goes. Only new requests, grants, launches and some ends of jobs depend on
+//! the save succeeding.
 //!
 //! A save is *written* at once, and so outlives the agent. It outlives a power cut only once it is *synced*, which
 //! happens beside the ledger. A submit, a cancel and any other change to a job wait for that before they are answered,
@@ -46,6 +47,8 @@ pub(super) struct Storage {
     /// The last write succeeded. Otherwise only a request, a grant, a launch or the next interval tries again.
     is_working: bool,
     must_try: bool,
+    /// A job keeps its cgroup until the next save has worked.
+    is_ending_due: bool,
     /// The records that the event in hand has changed, in order.
     changed: Vec<AllocationId>,
     records: BTreeSet<AllocationId>,
@@ -142,6 +145,12 @@ impl Storage {
         self.must_try = true;
     }
 
+    pub(super) fn await_save_of_ending(&mut self, id: &AllocationId) {
+        self.save_record(id);
+        self.await_save(id, Durability::Written);
+        self.is_ending_due = true;
+    }
+
     pub(super) fn reply_once_synced(&mut self, reply: PendingReply) {
         self.replies.push(reply);
     }
@@ -200,7 +209,7 @@ impl Storage {
             inventory: (self.saved_inventory.replace(inventory.clone()).as_ref() != Some(inventory))
                 .then(|| inventory.clone()),
             checkpoint: None,
-            may_use_reserve: !self.replies.is_empty(),
+            may_use_reserve: std::mem::take(&mut self.is_ending_due) || !self.replies.is_empty(),
         };
         // A member is never stored without its attempt. One whose grant cannot be stored yet goes as it was queued.
         for (job, index) in &batch.members {

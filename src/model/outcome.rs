@@ -3,6 +3,7 @@
 //! | To know | Ask |
 //! |---|---|
 //! | How an attempt has ended | [`Record::released`] |
+//! | Whether only its record can tell that | [`needs_its_record`] |
 //! | Whether it goes back to the queue, since it never began | [`waits_again`] |
 //! | Whether its job gets another attempt | [`runs_again`] |
 //! | How an array has ended | [`of_array`] |
@@ -97,6 +98,10 @@ impl Record {
         self.granted_at().is_some() && (has_launched || self.submitted().is_none())
     }
 
+    fn had_memory_kill(&self) -> bool {
+        self.resources().is_some_and(|resources| resources.memory.oom_kills > 0)
+    }
+
     /// A program that is told that its time is nearly up saves its work and exits, often with 0. That cannot be told
     /// from its being done, and to run a finished program once more costs less than to take half of one for the whole.
     fn has_stopped_to_be_continued(&self, command: &CommandReport) -> bool {
@@ -109,7 +114,7 @@ impl Record {
         match imposed_by(ending.cause) {
             Some(imposed) if !has_exited_before(ending, command) => Some(imposed),
             // A pipeline exits with the code of its last program, which may be 0 even so.
-            _ if self.resources().is_some_and(|resources| resources.memory.oom_kills > 0) => Some(Outcome::OutOfMemory),
+            _ if self.had_memory_kill() => Some(Outcome::OutOfMemory),
             _ if self.has_stopped_to_be_continued(command) => Some(Outcome::TimedOut),
             _ => match command.status {
                 // Many a program saves its work on SIGTERM, and exits with 0.
@@ -142,6 +147,15 @@ fn imposed_by(cause: Cause) -> Option<Outcome> {
 /// afterwards, or may have lost an ending with its store. The supervisor's SIGTERM then tells that there was one.
 pub(crate) fn has_exited_before(ending: &Ending, command: &CommandReport) -> bool {
     !command.was_terminated && command.exited_at.is_some_and(|at| at.uptime < ending.since.uptime)
+}
+
+/// Whether a submitted command that is ending would get a wrong outcome from its supervisor's note alone. Whoever
+/// cancels it is told if that is not stored, and a restart finds out about a reboot or a lost cgroup by itself.
+pub(crate) fn needs_its_record(record: &Record) -> bool {
+    let is_imposed = |cause: Cause| imposed_by(cause).is_some() && !matches!(cause, Cause::Reboot | Cause::CgroupGone);
+    let has_more_to_tell =
+        record.cause().is_some_and(is_imposed) || record.signalled_at.is_some() || record.had_memory_kill();
+    has_more_to_tell && record.submitted().is_some() && record.has_started() && !record.is_last_attempt()
 }
 
 /// Whether an allocation goes back to the queue once its cgroup has gone. A job whose command has not started is

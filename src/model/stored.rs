@@ -24,7 +24,7 @@ pub(crate) struct Batch {
     pub run_times: Vec<(OwnerKey, RunTimes)>,
     pub inventory: Option<Arc<Inventory>>,
     pub checkpoint: Option<Checkpoint>,
-    /// A caller waits to hear that its change to a job is stored. On a full disk, room is kept for that.
+    /// It has a caller's change to a job, or the reason why a job has ended. On a full disk, room is kept for those.
     pub may_use_reserve: bool,
 }
 

@@ -1,4 +1,4 @@
-//! Room on the disk that only a change to a job may use, so that a cancel is stored even when others have filled the disk.
+//! Room on the disk for changes to jobs and their ends, so that a cancel is stored even when others have filled the disk.
 
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;

@@ -14,6 +14,7 @@ on_both_versions!(
     on_a_full_disk_only_grants_stop,
     a_nearly_full_disk_takes_no_new_command_and_keeps_the_rest_going,
     on_a_full_disk_a_cancel_is_final,
+    on_a_full_disk_a_time_limit_is_not_forgotten,
     a_cancel_that_cannot_be_stored_ends_the_job_and_says_so,
     on_a_read_only_disk_jobs_are_recovered_from_their_labels
 );
@@ -138,6 +139,22 @@ fn on_a_full_disk_a_cancel_is_final(mut host: Host) {
     disk.start(&mut host);
     assert_both_are_cancelled(&host);
     assert_eq!(reserve(), whole);
+}
+
+fn on_a_full_disk_a_time_limit_is_not_forgotten(mut host: Host) {
+    let disk = Disk::new(&host);
+    disk.start(&mut host);
+    let job = json!({"gpu_count": 1, "time_limit_seconds": 3, "launch": {"command": ["sleep", "600"]}});
+    host.expect(201, "PUT", "/v1/jobs/long", job);
+    eventually("its command", || fs::read(host.root.join("long/cgroup.procs")).is_ok_and(|pids| !pids.is_empty()));
+    assert!(fs::write(disk.path.join("filler"), vec![1; 8 << 20]).is_err());
+    host.refused("store_unavailable", "PUT", "/v1/allocations/new", json!({"gpu_count": 0}));
+    host.becomes("long", "released");
+    host.crash();
+
+    fs::remove_file(disk.path.join("filler")).unwrap();
+    disk.start(&mut host);
+    assert_eq!(host.expect(200, "GET", "/v1/jobs/long?wait_seconds=60", Value::Null)["outcome"], "timed_out");
 }
 
 fn a_cancel_that_cannot_be_stored_ends_the_job_and_says_so(mut host: Host) {

@@ -3,7 +3,7 @@
 //! 1. Label and store it as releasing, with its reason.
 //! 2. If its processes are to be ended: SIGTERM, and after the grace SIGKILL.
 //! 3. Wait until its cgroups are empty, and no process has left them with a GPU open.
-//! 4. Remove its cgroup.
+//! 4. Remove its cgroup. If a job's outcome would go with the label, only once the store has that.
 //! 5. Ask the driver who is still on its GPUs, and how they are.
 
 use std::time::Duration;
@@ -11,11 +11,13 @@ use std::time::Duration;
 use super::{Allocations, Stage};
 use crate::ledger::{EscapedProcess, Failure, HostEffect, Listing, Observation, Occupancy, Task};
 use crate::model::{
-    AllocationId, Blocker, Cause, CommandReport, Ending, ExitStatus, Measured, MemoryReport, Phase, Record, State,
-    outcome,
+    AllocationId, Blocker, Cause, CommandReport, Ending, ExitStatus, Measured, MemoryReport, Phase, Record, Refusal,
+    State, outcome,
 };
 
 const SIGKILL: i32 = 9;
+/// Between two tries to store an ending.
+const STORE_PAUSE: Duration = Duration::from_secs(2);
 
 impl Allocations<'_> {
     /// Takes an allocation as far towards released as its processes allow.
@@ -141,7 +143,20 @@ impl Allocations<'_> {
                 *ending = Ending::new(Cause::Exited, ending.since);
             }
         });
-        self.start_task(id, Stage::RemovingCgroup, Task::Remove);
+        if self.records.get(id).is_some_and(|record| outcome::needs_its_record(record)) {
+            self.store_ending(id);
+        } else {
+            self.start_task(id, Stage::RemovingCgroup, Task::Remove);
+        }
+    }
+
+    /// Nothing is granted while the store is failing, so nobody waits for its GPUs. A shutdown takes the label anyway.
+    pub(super) fn on_ending_stored(&mut self, id: &AllocationId, stored: Result<(), Refusal>) {
+        if stored.is_ok() || self.work.is_shutting_down {
+            self.start_task(id, Stage::RemovingCgroup, Task::Remove);
+        } else {
+            self.observe_after(id, STORE_PAUSE);
+        }
     }
 
     /// A process that has left the cgroup may still be on a GPU.

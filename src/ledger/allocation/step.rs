@@ -48,6 +48,7 @@ pub(super) enum Stage {
     FindingEscaped {
         is_over: bool,
     },
+    StoringEnding,
     RemovingCgroup,
     AskingDriver,
 }
@@ -96,6 +97,7 @@ impl Allocations<'_> {
             (Stage::FindingEscaped { is_over }, Done(Task::EscapedFound(found))) => {
                 self.on_escaped_found(id, is_over, found)
             }
+            (Stage::StoringEnding, Stored(stored)) => self.on_ending_stored(id, stored),
             (Stage::RemovingCgroup, Done(Task::Removed(removed))) => self.on_cgroup_removed(id, removed),
             (Stage::AskingDriver, Done(Task::DriverAsked { command, .. })) => self.finish_release(id, command),
 

@@ -138,8 +138,15 @@ impl Allocations<'_> {
         let longest = LONGEST_PAUSE.max(SHORTEST_PAUSE * self.work.watches.schedule.len() as u32);
         let watch = self.work.watches.of(id);
         watch.pause = (watch.pause * 2).clamp(SHORTEST_PAUSE, longest);
-        let due = self.now.uptime + watch.pause;
-        self.work.watches.set_due(id, Some(self.work.watches.all[id].due.map_or(due, |sooner| sooner.min(due))));
+        let pause = watch.pause;
+        self.observe_after(id, pause);
+    }
+
+    /// Ends the work, and looks again after this pause at the latest.
+    pub(super) fn observe_after(&mut self, id: &AllocationId, pause: Duration) {
+        let due = self.now.uptime + pause;
+        let due = self.work.watches.of(id).due.map_or(due, |sooner| sooner.min(due));
+        self.work.watches.set_due(id, Some(due));
         self.finish(id);
     }
 

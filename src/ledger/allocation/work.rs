@@ -142,6 +142,12 @@ impl Allocations<'_> {
         self.storage.await_save(id, if must_sync { Durability::Synced } else { Durability::Written });
     }
 
+    /// Has its record saved, on a full disk in the room that is kept.
+    pub(super) fn store_ending(&mut self, id: &AllocationId) {
+        self.work.of(id).stage = Stage::StoringEnding;
+        self.storage.await_save_of_ending(id);
+    }
+
     /// Waits for a sync with no new save, so it works on a full disk too.
     pub(super) fn await_sync_of_saved(&mut self, id: &AllocationId, stage: Stage) {
         self.work.of(id).stage = stage;

@@ -71,7 +71,12 @@ impl World {
             }
             Task::Terminate => TaskResult::Signalled(self.signal(record, cgroup, false)),
             Task::Kill => TaskResult::Signalled(self.signal(record, cgroup, true)),
-            Task::Remove => TaskResult::Removed(self.fails("remove").map(|()| self.remove(cgroup))),
+            Task::Remove => {
+                if !self.ledger.work.is_shutting_down() {
+                    self.removals.push((record.clone(), self.store.saved.records.get(&record.id).cloned()));
+                }
+                TaskResult::Removed(self.fails("remove").map(|()| self.remove(cgroup)))
+            }
             Task::AskDriver(gpus) => {
                 TaskResult::DriverAsked { command: self.command_report(record), report: self.kernel.report(&gpus) }
             }

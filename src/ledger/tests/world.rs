@@ -68,6 +68,8 @@ pub(super) struct World {
     pub runs: Vec<Run>,
     /// Each allocation whose processes were signalled, as it was then, whether with SIGKILL, and when.
     pub signalled: Vec<(Record, bool, Now)>,
+    /// Each allocation whose cgroup was to be removed outside a shutdown, and what the store had of it then.
+    pub removals: Vec<(Record, Option<Arc<Record>>)>,
     /// Each allocation that was sent the signal before its time limit, and when.
     pub early_signals: Vec<(AllocationId, Now)>,
     /// `grantings` and `announced` are kept.
@@ -134,6 +136,7 @@ impl World {
             replies: BTreeMap::new(),
             runs: Vec::new(),
             signalled: Vec::new(),
+            removals: Vec::new(),
             early_signals: Vec::new(),
             told: Vec::new(),
             clock_error: SignedDuration::ZERO,

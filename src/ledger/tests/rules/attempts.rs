@@ -22,6 +22,35 @@ fn a_job_is_continued_after_its_time_limit_only_as_often_as_it_has_asked() {
 }
 
 #[test]
+fn a_job_that_reaches_its_limit_while_the_store_fails_is_continued_even_after_a_crash() {
+    for program in ["saves", "stubborn"] {
+        let mut world = World::new();
+        world.submit("job", on_terms(program, Terms { continuations: 1, ..Terms::default() })).unwrap();
+        world.pass(MOMENT);
+        world.store.is_full = true;
+        world.pass(seconds(60));
+        assert_eq!(world.phase("job"), Phase::Releasing, "{program}");
+        world.crash();
+        world.store.is_full = false;
+        world.start();
+        world.pass(seconds(60));
+        assert_eq!((world.runs.len(), world.outcome("job")), (2, Some(Outcome::TimedOut)), "{program}");
+    }
+}
+
+#[test]
+fn a_job_that_waits_for_the_store_to_take_its_end_gives_way_to_a_cancel() {
+    let mut world = World::new();
+    world.submit("job", on_terms("saves", Terms { continuations: 1, ..Terms::default() })).unwrap();
+    world.pass(MOMENT);
+    world.store.is_full = true;
+    world.pass(seconds(60));
+    assert_eq!(world.call(root(), "job", Command::Cancel { grace: GRACE, reason: None }), Err(Code::StoreUnavailable));
+    world.pass(MOMENT);
+    assert_eq!((world.phase("job"), world.runs.len()), (Phase::Released, 1));
+}
+
+#[test]
 fn a_job_that_was_cancelled_while_it_waited_or_ran_cannot_be_requeued() {
     for waits in [false, true] {
         let mut world = World::new();

@@ -63,6 +63,7 @@ checks![
     OwnExitDecides,
     EndedIsNoSuccess,
     OutcomeNamesTheEnding,
+    EndingOutlivesLabel,
     ExitCodeIsTrue,
     UnstartedHasAReason,
     MemberAgreesWithAttempt,

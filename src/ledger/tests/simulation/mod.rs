@@ -161,6 +161,7 @@ impl Simulation {
         self.check_starts()?;
         self.check_grants()?;
         self.check_signals()?;
+        self.check_removals()?;
         for (call, answer) in self.check_replies()? {
             self.check_answer_about_job(&call)?;
             self.check_order_is_synced(&call)?;

@@ -30,6 +30,21 @@ impl Simulation {
         run.was_out_of_memory && has_count
     }
 
+    /// Why the agent has ended a submitted command is known to nobody else, so the store has to have it by then.
+    pub(super) fn check_removals(&mut self) -> Result<(), String> {
+        use ReleaseReason::*;
+        for (record, stored) in std::mem::take(&mut self.world.removals) {
+            let (id, reason) = (&record.id, record.release_reason());
+            let is_by_agent = matches!(reason, Some(LeaseExpired | TimeLimit | OverShare | Drained | Idle | Preempted));
+            let was_signalled = record.submitted().is_some() && self.run_of(&record).is_some_and(|it| it.was_signalled);
+            if is_by_agent && was_signalled && self.told.was_asked_to_end(&record).is_none() {
+                let stored = stored.and_then(|stored| stored.release_reason());
+                promise!(self, EndingOutlivesLabel, stored == reason, "{id} has lost {reason:?} with its cgroup");
+            }
+        }
+        Ok(())
+    }
+
     /// For a record that has just been released.
     pub(super) fn check_outcome(&self, record: &Record) -> Result<(), String> {
         match self.run_of(record) {
