@@ -72,7 +72,7 @@ impl World {
             Task::Terminate => TaskResult::Signalled(self.signal(record, cgroup, false)),
             Task::Kill => TaskResult::Signalled(self.signal(record, cgroup, true)),
             Task::Remove => {
-                if !self.ledger.work.is_shutting_down() {
+                if !self.is_shutting_down {
                     self.removals.push((record.clone(), self.store.saved.records.get(&record.id).cloned()));
                 }
                 TaskResult::Removed(self.fails("remove").map(|()| self.remove(cgroup)))

@@ -88,6 +88,8 @@ pub(super) struct World {
     /// The agent dies after so many more effects.
     pub crash_after: Option<u32>,
     pub is_down: bool,
+    /// The agent has been told since its start that the host is going down.
+    pub is_shutting_down: bool,
     pub bug: Option<Bug>,
     /// Each effect is printed as it is carried out.
     pub is_traced: bool,
@@ -148,6 +150,7 @@ impl World {
             failing: None,
             crash_after: None,
             is_down: true,
+            is_shutting_down: false,
             bug: None,
             is_traced: false,
             last_ticket: 0,
@@ -169,7 +172,7 @@ impl World {
 
     /// `kill -9`.
     pub(super) fn crash(&mut self) {
-        (self.is_down, self.crash_after) = (true, None);
+        (self.is_down, self.is_shutting_down, self.crash_after) = (true, false, None);
         self.store.close();
         self.slow.clear();
         self.inbox.clear();
@@ -213,6 +216,7 @@ impl World {
             assert!(count < 100_000, "the ledger does not come to rest");
             self.now = self.now.plus(Duration::from_micros(1));
             self.is_store_behind |= matches!(event, Event::Synced(_, Err(_)));
+            self.is_shutting_down |= matches!(event, Event::ShuttingDown);
             let mut effects = self.ledger.apply(event, self.now);
             if self.bug == Some(Bug::StoresLast) {
                 effects.sort_by_key(|it| matches!(it, Effect::Store(StoreEffect::Label(_) | StoreEffect::Save(_))));
