@@ -21,11 +21,12 @@ def read_cases(wanted):
 def run_inside(side, wanted):
     import clusters
 
+    # A cluster has a /tmp of its own, which may hide this checkout.
+    prelude, cases = read_cases(wanted)
     if side == "Slurm":
         clusters.start_real_slurm("SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1\n")
     else:
         clusters.start_gpufence()
-    prelude, cases = read_cases(wanted)
     printed = {}
     for name, (script, _) in cases.items():
         home = clusters.new_home()
