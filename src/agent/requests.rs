@@ -67,7 +67,7 @@ impl Agent {
         launch: Launch,
         indexes: Option<Indexes>,
     ) -> Result<bool, Refusal> {
-        for pattern in launch.output.iter().chain(&launch.error) {
+        for pattern in launch.patterns() {
             Patterns::check(pattern).map_err(|cause| Code::InvalidRequest.because(cause))?;
         }
         let new = NewRequest { indexes, ..self.new_request(&caller, request, Some(launch), None).await? };

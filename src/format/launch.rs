@@ -23,6 +23,8 @@ struct Launch {
     #[serde(default, skip_serializing_if = "Not::not")]
     output_is_to_come: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    required_file: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     umask: Option<u32>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     soft_limits: BTreeMap<String, Option<u64>>,
@@ -93,6 +95,7 @@ pub(crate) fn launch_to_json(launch: &model::Launch) -> Result<String> {
         paths_checked,
         program_is_to_come,
         output_is_to_come,
+        required_file,
         umask,
         soft_limits,
         login,
@@ -118,6 +121,7 @@ pub(crate) fn launch_to_json(launch: &model::Launch) -> Result<String> {
         paths_checked,
         program_is_to_come,
         output_is_to_come,
+        required_file,
         umask,
         soft_limits,
         login,
@@ -144,6 +148,7 @@ pub(crate) fn launch_from_json(json: &[u8]) -> Result<model::Launch> {
         paths_checked,
         program_is_to_come,
         output_is_to_come,
+        required_file,
         umask,
         soft_limits,
         login,
@@ -172,6 +177,7 @@ pub(crate) fn launch_from_json(json: &[u8]) -> Result<model::Launch> {
         paths_checked,
         program_is_to_come,
         output_is_to_come,
+        required_file,
         umask,
         soft_limits,
         login,

@@ -176,7 +176,7 @@ impl Record {
         let member_of = attempt.index.map(|index| (attempt.array_number.unwrap_or(0), index));
         let name = self.request.name.as_deref().unwrap_or(program);
         let patterns = Patterns { id: &attempt.first_id(), number: attempt.number, member_of, name, user, host };
-        for file in launch.output.iter_mut().chain(&mut launch.error) {
+        for file in launch.output.iter_mut().chain(&mut launch.error).chain(&mut launch.required_file) {
             *file = patterns.expand(file).unwrap_or_else(|_| file.clone());
         }
         launch

@@ -63,6 +63,9 @@ pub struct Launch {
     /// The same for the folders of `output` and `error`.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub output_is_to_come: bool,
+    /// A file that the command will read, and that the sender has seen. Its absence too is a fault of the host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub required_file: Option<String>,
     /// The default is 18, which is 022 in octal.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(maximum = 511)]
@@ -156,6 +159,7 @@ impl Launch {
             paths_checked: false,
             program_is_to_come: false,
             output_is_to_come: false,
+            required_file: None,
             umask: None,
             soft_limits: BTreeMap::new(),
             login: None,
@@ -183,6 +187,7 @@ impl Launch {
             paths_checked: _,
             program_is_to_come: _,
             output_is_to_come: _,
+            required_file: _,
             login: _,
         } = self;
         let source = |file: &StagedFile| match file {
@@ -208,6 +213,11 @@ impl Launch {
         let fields =
             Vec::from_iter(fields.into_iter().filter_map(|(name, value)| Some(format!("\"{name}\":{}", value?))));
         hex::encode(Sha256::digest(format!("{{{}}}", fields.join(","))))
+    }
+
+    /// The names of files that may have patterns.
+    pub(crate) fn patterns(&self) -> impl Iterator<Item = &String> {
+        self.output.iter().chain(&self.error).chain(&self.required_file)
     }
 
     pub(crate) fn check(&self) -> Result<(), Refusal> {
@@ -242,7 +252,7 @@ impl Launch {
         }
         let mut texts =
             self.command.iter().chain(self.env.keys()).chain(self.env.values()).chain(self.files.keys()).chain(paths);
-        if texts.by_ref().chain(&self.output).chain(&self.error).any(|text| text.contains('\0')) {
+        if texts.by_ref().chain(self.patterns()).any(|text| text.contains('\0')) {
             return invalid("an argument, variable or path has a NUL character".into());
         }
         Ok(())

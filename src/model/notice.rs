@@ -88,7 +88,7 @@ impl News {
         env.insert("GPUFENCE_EXIT_CODE".into(), self.exit_code.map(|code| code.to_string()).unwrap_or_default());
         env.insert("GPUFENCE_SUMMARY".into(), self.summary.clone());
         let (workdir, files) = (Some("/".into()), Default::default());
-        Launch { command, env, workdir, files, output: None, error: None, script: None, ..of_job }
+        Launch { command, env, workdir, files, output: None, error: None, script: None, required_file: None, ..of_job }
     }
 }
 

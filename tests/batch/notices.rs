@@ -122,3 +122,12 @@ fn a_notice_is_sent_although_its_jobs_folder_has_gone() {
     assert_eq!((&notice_of(&lab, "job")["state"], folder.exists()), (&json!("sent"), false));
     assert!(lab.lines("heard")[0].starts_with("/tmp/"));
 }
+
+#[test]
+fn a_notice_is_sent_although_its_jobs_required_file_has_gone() {
+    let Some(lab) = Lab::open(json!({})) else { return };
+    std::fs::write(lab.home.join("input"), "").unwrap();
+    let launch = json!({"command": ["rm", "-f", "input"], "workdir": lab.home, "required_file": "input"});
+    lab.expect(201, "PUT", "/v1/jobs/job", json!({"gpu_count": 0, "launch": launch, "notice": {"command": "true"}}));
+    assert_eq!((&notice_of(&lab, "job")["state"], lab.home.join("input").exists()), (&json!("sent"), false));
+}

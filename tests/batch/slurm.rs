@@ -137,6 +137,25 @@ fn a_batch_job_waits_for_a_folder_that_has_gone_since_it_was_submitted() {
 }
 
 #[test]
+fn a_batch_job_waits_for_an_input_that_has_gone_and_fails_for_one_that_was_never_there() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let printed = cluster.shell(
+        r#"
+        mkdir data; echo one > data/1; echo two > data/2
+        sbatch -Q -H -J single -i data/1 -o out --wrap cat
+        sbatch -Q -H -J array -a 1-2 -i data/%a -o out-%a --wrap cat
+        sbatch -Q -H -J never -i data/3 -o out-never --wrap cat
+        mv data data.away
+        scontrol release name=single name=array name=never
+        until_true '[ "$(squeue -hr -o %r | sort | uniq -c | xargs)" = "3 ReqNodeNotAvail" ]'
+        mv data.away data
+        until_true '! squeue -h | grep -q .'
+        cat out out-1 out-2; grep -o 'cannot read data/3' out-never; sacct -nXP -o State | xargs"#,
+    );
+    assert_eq!(printed, "one\none\ntwo\ncannot read data/3\nCOMPLETED COMPLETED COMPLETED FAILED");
+}
+
+#[test]
 fn a_batch_job_whose_folder_was_never_there_fails_and_says_why() {
     let Some(cluster) = Cluster::open(Mode::V2) else { return };
     let job = cluster.shell("sbatch --parsable -H -D never --wrap true");

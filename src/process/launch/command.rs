@@ -56,6 +56,12 @@ fn exec(
     std::env::set_current_dir(workdir)
         .with_context(|| format!("{} cannot enter {}", user.name, workdir.display()))
         .map_err(|error| fault::of_path(error, launch.paths_checked))?;
+    if let Some(path) = &launch.required_file {
+        supervisor.begin(format!("find {path:?}"));
+        fs::metadata(path)
+            .with_context(|| format!("{} cannot find {path:?}", user.name))
+            .map_err(|error| fault::of_path(error, true))?;
+    }
     if order.is_dry_run {
         check_paths(order, supervisor)?;
         supervisor.tell(&Progress::Ready);

@@ -1,5 +1,6 @@
 //! `gpufence slurm-script`: a batch job's command. It gives the stored script its input and Slurm's variables, and
-//! becomes it. The agent has entered its folder and opened its output, and so has waited out any fault of the host in those.
+//! becomes it. The agent has entered its folder, found its input and opened its output, and so has waited out any
+//! fault of the host in those.
 //!
 //! Jobs that wait have this command line stored, so a later release must go on reading it.
 

@@ -43,7 +43,7 @@ pub(in crate::slurm_commands) fn sbatch(mut options: Options, connect: Connect<'
     let start = batch_script(&options, &origin, array.is_some())?;
     let name = resources.name.clone().unwrap_or_default();
     let mut launch =
-        launch(&options, &start, FileNames { name, user: own_name(), ..FileNames::default() }, array.is_some())?;
+        launch(&options, &start, FileNames { name, user: own_name(), ..FileNames::default() }, array.as_ref())?;
     if options.has("test-only") {
         return tell_start(Program::Sbatch, &options, &resources, &client);
     }
@@ -149,12 +149,14 @@ fn batch_script(options: &Options, origin: &Path, is_array: bool) -> Result<Batc
 }
 
 /// With its command, its folder and its output. A job that starts only later may name folders that are still to be made.
-fn launch(options: &Options, start: &BatchScript, names: FileNames, is_array: bool) -> Result<Launch> {
+fn launch(options: &Options, start: &BatchScript, names: FileNames, array: Option<&ArrayRequest>) -> Result<Launch> {
+    let is_array = array.is_some();
     let (folder, output) = (check_folder(&start.chdir), check_output(start, &names));
     let (has_folder, has_output) = (folder.is_ok(), output.is_ok());
     if !["dependency", "hold", "begin"].into_iter().any(|name| options.has(name)) {
         folder.and(output)?;
     }
+    let input = start.input.as_ref().filter(|pattern| is_input_there(&start.chdir, pattern, &names, array));
     Ok(Launch {
         workdir: Some(start.chdir.clone()),
         output: Some(names.for_agent(&start.output, is_array)),
@@ -163,8 +165,21 @@ fn launch(options: &Options, start: &BatchScript, names: FileNames, is_array: bo
         make_folders: true,
         paths_checked: has_folder,
         output_is_to_come: !has_output,
+        required_file: input.map(|file| names.for_agent(file, is_array)),
         ..Launch::new(start.command()?, "")
     })
+}
+
+/// For each member. A name with the job's number is not known yet, so it gets a number that no job has.
+fn is_input_there(folder: &str, pattern: &str, names: &FileNames, array: Option<&ArrayRequest>) -> bool {
+    let is_there = |index: Option<u32>| {
+        let names = FileNames { job: u64::MAX, member_of: index.map(|index| (u64::MAX, index)), ..names.clone() };
+        Path::new(folder).join(names.expand(pattern)).is_file()
+    };
+    match array {
+        Some(array) => array.indexes.as_slice().iter().all(|index| is_there(Some(*index))),
+        None => is_there(None),
+    }
 }
 
 fn check_folder(folder: &str) -> Result<()> {
