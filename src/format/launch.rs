@@ -25,6 +25,8 @@ struct Launch {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     required_file: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    required_file_except: Option<model::Indexes>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     umask: Option<u32>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     soft_limits: BTreeMap<String, Option<u64>>,
@@ -96,6 +98,7 @@ pub(crate) fn launch_to_json(launch: &model::Launch) -> Result<String> {
         program_is_to_come,
         output_is_to_come,
         required_file,
+        required_file_except,
         umask,
         soft_limits,
         login,
@@ -122,6 +125,7 @@ pub(crate) fn launch_to_json(launch: &model::Launch) -> Result<String> {
         program_is_to_come,
         output_is_to_come,
         required_file,
+        required_file_except,
         umask,
         soft_limits,
         login,
@@ -149,6 +153,7 @@ pub(crate) fn launch_from_json(json: &[u8]) -> Result<model::Launch> {
         program_is_to_come,
         output_is_to_come,
         required_file,
+        required_file_except,
         umask,
         soft_limits,
         login,
@@ -178,6 +183,7 @@ pub(crate) fn launch_from_json(json: &[u8]) -> Result<model::Launch> {
         program_is_to_come,
         output_is_to_come,
         required_file,
+        required_file_except,
         umask,
         soft_limits,
         login,

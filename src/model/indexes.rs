@@ -28,6 +28,10 @@ impl Indexes {
         &self.0
     }
 
+    pub(crate) fn contains(&self, index: u32) -> bool {
+        self.0.binary_search(&index).is_ok()
+    }
+
     /// `None` if there are none.
     pub(crate) fn of(indexes: BTreeSet<u32>) -> Option<Self> {
         (!indexes.is_empty()).then(|| Self(indexes.into_iter().collect()))

@@ -163,6 +163,10 @@ impl Record {
             return news.launch(launch, host);
         }
         let mut launch = self.expand_patterns(launch, user, host);
+        let index = self.attempt.as_ref().and_then(|attempt| attempt.index);
+        if launch.required_file_except.take().zip(index).is_some_and(|(excepted, index)| excepted.contains(index)) {
+            launch.required_file = None;
+        }
         if self.submitted().is_some() {
             super::set_thread_count(&mut launch.env, self.request.cpus);
         }

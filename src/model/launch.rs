@@ -14,7 +14,7 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
-use super::{Code, Login, Refusal};
+use super::{Code, Indexes, Login, Refusal};
 
 /// The resource limits that a job takes over, by their names in `prlimit` and `limits.conf`.
 pub(crate) const RESOURCE_LIMITS: [&str; 9] = ["as", "core", "cpu", "data", "fsize", "nofile", "nproc", "rss", "stack"];
@@ -66,6 +66,9 @@ pub struct Launch {
     /// A file that the command will read, and that the sender has seen. Its absence too is a fault of the host.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub required_file: Option<String>,
+    /// The members of an array whose `required_file` the sender has not seen. They start without it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub required_file_except: Option<Indexes>,
     /// The default is 18, which is 022 in octal.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(maximum = 511)]
@@ -160,6 +163,7 @@ impl Launch {
             program_is_to_come: false,
             output_is_to_come: false,
             required_file: None,
+            required_file_except: None,
             umask: None,
             soft_limits: BTreeMap::new(),
             login: None,
@@ -188,6 +192,7 @@ impl Launch {
             program_is_to_come: _,
             output_is_to_come: _,
             required_file: _,
+            required_file_except: _,
             login: _,
         } = self;
         let source = |file: &StagedFile| match file {

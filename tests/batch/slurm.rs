@@ -156,6 +156,23 @@ fn a_batch_job_waits_for_an_input_that_has_gone_and_fails_for_one_that_was_never
 }
 
 #[test]
+fn members_wait_for_their_inputs_although_another_member_never_had_one() {
+    let Some(cluster) = Cluster::open(Mode::V2) else { return };
+    let printed = cluster.shell(
+        r#"
+        mkdir data; echo one > data/1; echo three > data/3
+        array=$(sbatch --parsable -H -a 1-3 -i data/%a -o out-%a --wrap cat)
+        mv data data.away
+        scontrol release "$array"
+        until_true '[ "$(squeue -hr -o "%K %r" | xargs)" = "1 ReqNodeNotAvail 3 ReqNodeNotAvail" ]'
+        mv data.away data
+        until_true '! squeue -h | grep -q .'
+        cat out-1 out-3; grep -o 'cannot read data/2' out-2; sacct -nXP -o State | xargs"#,
+    );
+    assert_eq!(printed, "one\nthree\ncannot read data/2\nCOMPLETED FAILED COMPLETED");
+}
+
+#[test]
 fn a_batch_job_whose_folder_was_never_there_fails_and_says_why() {
     let Some(cluster) = Cluster::open(Mode::V2) else { return };
     let job = cluster.shell("sbatch --parsable -H -D never --wrap true");

@@ -16,6 +16,7 @@ use super::needs::Needs;
 use super::request::{new_id, request, tell_start};
 use super::terms::{self, Dependencies};
 use crate::client::{Client, through_restarts};
+use crate::model::Indexes;
 use crate::model::outcome::is_failure;
 use crate::model::words::for_terminal;
 use crate::process::surroundings;
@@ -156,7 +157,9 @@ fn launch(options: &Options, start: &BatchScript, names: FileNames, array: Optio
     if !["dependency", "hold", "begin"].into_iter().any(|name| options.has(name)) {
         folder.and(output)?;
     }
-    let input = start.input.as_ref().filter(|pattern| is_input_there(&start.chdir, pattern, &names, array));
+    let input = start.input.as_ref().filter(|_| is_array || is_input_there(start, &names, None));
+    let members = array.filter(|_| input.is_some()).map_or(&[][..], |array| array.indexes.as_slice());
+    let without_input = members.iter().copied().filter(|index| !is_input_there(start, &names, Some(*index)));
     Ok(Launch {
         workdir: Some(start.chdir.clone()),
         output: Some(names.for_agent(&start.output, is_array)),
@@ -166,20 +169,15 @@ fn launch(options: &Options, start: &BatchScript, names: FileNames, array: Optio
         paths_checked: has_folder,
         output_is_to_come: !has_output,
         required_file: input.map(|file| names.for_agent(file, is_array)),
+        required_file_except: Indexes::of(without_input.collect()),
         ..Launch::new(start.command()?, "")
     })
 }
 
-/// For each member. A name with the job's number is not known yet, so it gets a number that no job has.
-fn is_input_there(folder: &str, pattern: &str, names: &FileNames, array: Option<&ArrayRequest>) -> bool {
-    let is_there = |index: Option<u32>| {
-        let names = FileNames { job: u64::MAX, member_of: index.map(|index| (u64::MAX, index)), ..names.clone() };
-        Path::new(folder).join(names.expand(pattern)).is_file()
-    };
-    match array {
-        Some(array) => array.indexes.as_slice().iter().all(|index| is_there(Some(*index))),
-        None => is_there(None),
-    }
+/// `index` is that of a member of an array. The job's number is not known yet, so it gets one that no job has.
+fn is_input_there(start: &BatchScript, names: &FileNames, index: Option<u32>) -> bool {
+    let names = FileNames { job: u64::MAX, member_of: index.map(|index| (u64::MAX, index)), ..names.clone() };
+    start.input.as_ref().is_some_and(|pattern| Path::new(&start.chdir).join(names.expand(pattern)).is_file())
 }
 
 fn check_folder(folder: &str) -> Result<()> {
